@@ -25,6 +25,7 @@ services:
       - --enable-feature=exemplar-storage
     volumes:
       - ./prometheus:/etc/prometheus:ro
+      - ./helm/nearside/files:/etc/helm/nearside/files:ro
       - prometheus:/prometheus
 
   # On the host's network too, to reach Prometheus.

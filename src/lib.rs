@@ -11,6 +11,8 @@ mod demo;
 
 mod admin;
 
+mod kube;
+
 mod batch;
 mod cache;
 mod caller;

@@ -2,7 +2,7 @@ global:
   scrape_interval: 5s
   evaluation_interval: 30s
 
-rule_files: [rules.yaml]
+rule_files: [../helm/nearside/files/rules.yaml]
 
 scrape_configs:
   - job_name: nearside

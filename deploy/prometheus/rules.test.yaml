@@ -1,5 +1,5 @@
 # `a+bxN` is N + 1 samples that start at a and grow by b, and `_xN` is N missing ones.
-rule_files: [rules.yaml]
+rule_files: [../helm/nearside/files/rules.yaml]
 # Coarse, so that nine days take seconds.
 evaluation_interval: 15m
 

@@ -8,20 +8,19 @@ use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use http::header::{ACCEPT, ALLOW, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::header::{ALLOW, CACHE_CONTROL, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 use tokio::time::Instant;
 
 pub use self::status::{Drained, Purged, Status};
+use crate::http::page::{JSON, TEXT, json, ok};
 use crate::http::server::Handler;
-use crate::http::{Body, Dialect, Outcome, Problem, ProxyError, Request, Response, fields, target};
+use crate::http::{Dialect, Outcome, Problem, ProxyError, Request, Response, target};
+use crate::kube::{DRAINED_PATH, PROBE_PATH};
 use crate::telemetry::METRICS;
 
 /// Every change must carry this header, which a web page cannot send to another origin.
 const INTENT: HeaderName = HeaderName::from_static("nearside-admin");
-const TEXT: &str = "text/plain; charset=utf-8";
-const JSON: &str = "application/json";
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     /// Health and metrics, for the kubelet and Prometheus.
@@ -40,16 +39,20 @@ enum Page {
     Health,
     Ready,
     Metrics,
+    Drained,
+    Probe,
     Config,
     Purge,
     Drain,
 }
 
-const PAGES: [(Method, &str, Access, Page); 7] = [
+const PAGES: [(Method, &str, Access, Page); 9] = [
     (Method::GET, "/", Access::Probes, Page::Index),
     (Method::GET, "/healthz", Access::Probes, Page::Health),
     (Method::GET, "/readyz", Access::Probes, Page::Ready),
     (Method::GET, "/metrics", Access::Probes, Page::Metrics),
+    (Method::GET, DRAINED_PATH, Access::Probes, Page::Drained),
+    (Method::GET, PROBE_PATH, Access::Probes, Page::Probe),
     (Method::GET, "/config", Access::Full, Page::Config),
     (Method::POST, "/purge", Access::Full, Page::Purge),
     (Method::POST, "/drain", Access::Full, Page::Drain),
@@ -111,23 +114,24 @@ impl Admin {
                 *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
                 response
             }
-            Page::Metrics => {
-                let mut accepted = fields::members(request.headers(), &ACCEPT);
-                let (kind, page) = METRICS
-                    .render(accepted.any(|kind| kind.starts_with(b"application/openmetrics-text")));
-                ok(kind, page)
+            Page::Metrics => METRICS.page(request.headers()),
+            Page::Drained => {
+                self.status.release().await;
+                ok(TEXT, "ok\n")
+            }
+            Page::Probe => {
+                let unknown = || Problem::refusal(StatusCode::NOT_FOUND, "no such probe");
+                let probes = self.status.probes.as_ref().ok_or_else(unknown)?;
+                probes.run(query, request.headers()).await.ok_or_else(unknown)??;
+                ok(TEXT, "ok\n")
             }
             Page::Config => ok(JSON, format!("{:#}\n", self.status.config().to_json())),
             Page::Purge => {
-                json(self.status.purge(&purge::selection(query, &self.status.config())?).await)
+                json(&self.status.purge(&purge::selection(query, &self.status.config())?).await)
             }
-            Page::Drain => json(self.status.drain().await),
+            Page::Drain => json(&self.status.drain().await),
         })
     }
-}
-
-fn json(value: impl serde::Serialize) -> Response {
-    ok(JSON, format!("{}\n", serde_json::json!(value)))
 }
 
 /// A web page can point a name of its own at this port, but cannot make it an address.
@@ -136,10 +140,4 @@ fn names_this_host(request: &Request) -> bool {
         host.eq_ignore_ascii_case("localhost")
             || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
     })
-}
-
-fn ok(content_type: &'static str, body: impl Into<bytes::Bytes>) -> Response {
-    let mut response = Response::new(Body::Whole(body.into()));
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
 }

@@ -2,13 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, SetOnce};
+use tokio::time::timeout;
 
 use crate::cache::{Cache, Selection};
 use crate::config::Config;
+use crate::kube::Probes;
+
+/// The kubelet starts the hooks of the app and of the sidecar at about the same time.
+const DRAIN_BEGINS_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Status {
@@ -17,6 +23,8 @@ pub struct Status {
     is_draining: AtomicBool,
     drain_wanted: Notify,
     drained: SetOnce<Drained>,
+    /// Set in a pod.
+    pub(super) probes: Option<Arc<Probes>>,
 }
 
 /// How the drain of the inbound side ended.
@@ -36,6 +44,10 @@ pub struct Purged {
 }
 
 impl Status {
+    pub fn new(probes: Option<Arc<Probes>>) -> Self {
+        Self { probes, ..Self::default() }
+    }
+
     pub fn config(&self) -> Arc<Config> {
         self.config.load_full()
     }
@@ -67,6 +79,13 @@ impl Status {
         self.set_draining();
         self.drain_wanted.notify_one();
         *self.drained.wait().await
+    }
+
+    /// Returns once the app may stop. A container that is only being restarted has no drain.
+    pub(super) async fn release(&self) {
+        if timeout(DRAIN_BEGINS_WITHIN, self.drained.wait()).await.is_err() && !self.is_ready() {
+            self.drained.wait().await;
+        }
     }
 
     pub async fn drain_wanted(&self) {

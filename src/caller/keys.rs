@@ -49,12 +49,7 @@ impl Keys {
                 None
             }
             Jwks::Url(url) => {
-                let remote = Remote {
-                    url: url.clone(),
-                    ca: jwt.ca.clone(),
-                    identity: None,
-                    speaks_http2: false,
-                };
+                let remote = Remote { ca: jwt.ca.clone(), ..Remote::at(url.clone()) };
                 Some(Task::spawn(follow(Arc::clone(&shared), remote, jwt.refresh.0)))
             }
         };

@@ -6,7 +6,7 @@ use clap::Args;
 use super::{Done, print};
 use crate::config;
 
-/// Validate a config as `run` would, without touching the network
+/// Validate a config as `run` would, or ServicePolicy manifests, without touching the network
 #[derive(Args)]
 pub struct Check {
     file: PathBuf,
@@ -17,6 +17,9 @@ pub struct Check {
 
 impl Check {
     pub fn execute(self) -> Done {
+        if let count @ 1.. = config::check_manifests(&self.file)? {
+            return print(format_args!("{} is valid: {count} ServicePolicy", self.file.display()));
+        }
         let config = config::load(&self.file).0?;
         for warning in config::warnings(&config) {
             writeln!(std::io::stderr(), "  warning: {warning}")?;

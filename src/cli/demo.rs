@@ -24,6 +24,9 @@ pub struct Demo {
     /// Send the sidecars' traces to this collector, over OTLP
     #[arg(long, value_name = "URL")]
     otlp: Option<Url>,
+    /// Be only this one service, on port 8080, and call the others by name, as in Kubernetes
+    #[arg(long, value_name = "NAME", value_parser = demo::SERVICES, conflicts_with = "serve")]
+    service: Option<String>,
 }
 
 impl Demo {
@@ -41,11 +44,21 @@ impl Demo {
                 _ = hang_up.recv() => {}
                 done = self.run() => return done,
             }
-            Ok(if self.serve { ExitCode::SUCCESS } else { INTERRUPTED.into() })
+            Ok(if self.serve || self.service.is_some() {
+                ExitCode::SUCCESS
+            } else {
+                INTERRUPTED.into()
+            })
         })
     }
 
     async fn run(&self) -> Done {
+        if let Some(name) =
+            demo::SERVICES.into_iter().find(|name| self.service.as_deref() == Some(name))
+        {
+            demo::serve_alone(name, ":8080".parse()?).await?;
+            return Ok(ExitCode::SUCCESS);
+        }
         if self.serve {
             let (serving, _running) = demo::serve(self.otlp.as_ref())?;
             self.show(&serving)?;

@@ -1,8 +1,13 @@
 //! The command line, one file for each command.
 
+mod capture;
 mod check;
+#[cfg(feature = "control")]
+mod control;
 mod demo;
 mod drain;
+mod hook;
+mod inject;
 mod purge;
 mod run;
 mod schema;
@@ -28,10 +33,15 @@ enum Command {
     Demo(demo::Demo),
     Run(run::Run),
     Check(check::Check),
-    /// Print the JSON Schema of the config, for editors
-    Schema,
+    Schema(schema::Schema),
     Purge(purge::Purge),
     Drain(drain::Drain),
+    Inject(inject::Inject),
+    Capture(capture::Capture),
+    #[cfg(feature = "control")]
+    Control(control::Control),
+    #[command(hide = true)]
+    Hook(hook::Hook),
 }
 
 /// For the commands that talk to a running sidecar.
@@ -45,16 +55,22 @@ struct AdminPort {
 /// What shells report for a program that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
 
-type Done = Result<ExitCode, Box<dyn std::error::Error>>;
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+type Done = Result<ExitCode, Failure>;
 
 pub fn main() -> ExitCode {
     let done = match Cli::parse().command {
         Command::Demo(demo) => demo.execute(),
         Command::Run(run) => run.execute(),
         Command::Check(check) => check.execute(),
-        Command::Schema => schema::execute(),
+        Command::Schema(schema) => schema.execute(),
         Command::Purge(purge) => purge.execute(),
         Command::Drain(drain) => drain.execute(),
+        Command::Inject(inject) => inject.execute(),
+        Command::Capture(capture) => capture.execute(),
+        #[cfg(feature = "control")]
+        Command::Control(control) => control.execute(),
+        Command::Hook(hook) => hook.execute(),
     };
     done.unwrap_or_else(|error| {
         let text = match error.downcast_ref::<ConfigError>() {
@@ -67,10 +83,15 @@ pub fn main() -> ExitCode {
     })
 }
 
-/// Prints a command's result. A reader that has seen enough, such as `head`, is no failure.
+/// Prints a command's result.
 fn print(text: impl std::fmt::Display) -> Done {
-    match writeln!(io::stdout(), "{text}") {
+    write(&format!("{text}\n")).map(|()| ExitCode::SUCCESS)
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn write(text: &str) -> Result<(), Failure> {
+    match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
+        _ => Ok(()),
     }
 }

@@ -3,10 +3,11 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use super::{Done, INTERRUPTED};
+use super::{Done, Failure, INTERRUPTED};
 use crate::config::{self, Address, Config, Listen, Otlp, Port, Protocol, Url};
+use crate::kube::Agent;
 use crate::net;
-use crate::sidecar::{self, Exit, Reloader};
+use crate::sidecar::{self, Exit, Reloader, Source};
 use crate::telemetry::log;
 
 const DEFAULT_FILE: &str = "nearside.yaml";
@@ -29,17 +30,26 @@ pub struct Run {
     /// Send the traces of `--app` to this collector, over OTLP
     #[arg(long, value_name = "URL", requires = "app")]
     otlp: Option<Url>,
+    /// Take the config from the Kubernetes control plane, as an injected sidecar does
+    #[arg(long, conflicts_with_all = ["config", "app"])]
+    pod: bool,
 }
 
 impl Run {
     pub fn execute(self) -> Done {
-        let (config, reloader) = match self.app {
-            Some(app) => (in_front_of(app, self.listen, self.otlp)?, None),
-            None => from_file(self.config)?,
+        let given = match self.app {
+            _ if self.pod => None,
+            Some(app) => {
+                Some(Source::Given(in_front_of(app, self.listen, self.otlp)?.into(), None))
+            }
+            None => Some(from_file(self.config)?),
         };
         log::init()?;
         let runtime = net::runtime()?;
-        let exit = runtime.block_on(sidecar::run(config, reloader));
+        let exit = runtime.block_on(async {
+            let source = given.map_or_else(|| Agent::start().map(Source::Cluster), Ok)?;
+            Ok::<_, Failure>(sidecar::run(source).await?)
+        });
         // The process is ending, and need not wait for tasks to be dropped in turn.
         std::mem::forget(runtime);
         log::flush();
@@ -50,26 +60,20 @@ impl Run {
     }
 }
 
-fn in_front_of(
-    app: Address,
-    listen: Listen,
-    otlp: Option<Url>,
-) -> Result<Config, Box<dyn std::error::Error>> {
+fn in_front_of(app: Address, listen: Listen, otlp: Option<Url>) -> Result<Config, Failure> {
     let mut config = Config { version: config::VERSION, ..Config::default() };
     config.inbound.ports.0.push(Port { listen, app, protocol: Protocol::Http, timeout: None });
     config.telemetry.otlp = otlp.map(|url| Otlp { endpoint: Some(url), ..Otlp::default() });
     Ok(config::complete(config)?)
 }
 
-fn from_file(
-    path: Option<PathBuf>,
-) -> Result<(Config, Option<Reloader>), Box<dyn std::error::Error>> {
+fn from_file(path: Option<PathBuf>) -> Result<Source, Failure> {
     let path = path.or_else(|| Some(PathBuf::from(DEFAULT_FILE)).filter(|path| path.exists()));
     let path = path.ok_or_else(|| {
         format!("there is no {DEFAULT_FILE} here\n  help: give `-c FILE`, or `--app ADDR` to run without one")
     })?;
     let (config, sources) = config::load(&path);
     // A pipe, such as `-c <(...)`, cannot be read twice.
-    let reloader = path.is_file().then(|| Reloader::new(path, sources));
-    Ok((config?, reloader))
+    let reloader = path.is_file().then(|| Reloader::new(path, sources).into());
+    Ok(Source::Given(config?.into(), reloader))
 }

@@ -1,6 +1,21 @@
+use clap::Args;
+
 use super::{Done, print};
 use crate::config::Config;
+use crate::kube::crd;
 
-pub fn execute() -> Done {
-    print(format_args!("{:#}", schemars::schema_for!(Config).as_value()))
+/// Print the JSON Schema of the config, for editors
+#[derive(Args)]
+pub struct Schema {
+    /// Print the Kubernetes definition of ServicePolicy instead
+    #[arg(long)]
+    crd: bool,
+}
+
+impl Schema {
+    pub fn execute(self) -> Done {
+        let schema =
+            if self.crd { crd::definition() } else { schemars::schema_for!(Config).into() };
+        print(format_args!("{schema:#}"))
+    }
 }

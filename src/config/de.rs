@@ -12,8 +12,12 @@ use super::error::{ConfigError, Fault};
 use super::variables;
 
 pub fn settings<T: DeserializeOwned>(document: &Document) -> Result<T, ConfigError> {
-    T::deserialize(Reader(&document.root))
-        .map_err(|mistake| document.error(mistake.span.unwrap_or_default(), mistake.fault))
+    from_node(&document.root).map_err(|(span, fault)| document.error(span, fault))
+}
+
+pub fn from_node<T: DeserializeOwned>(node: &Node) -> Result<T, (Range<usize>, Fault)> {
+    T::deserialize(Reader(node))
+        .map_err(|mistake| (mistake.span.unwrap_or_default(), mistake.fault))
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +60,7 @@ impl de::Error for Mistake {
     }
 }
 
-fn suggest(written: &str, known: &[&str]) -> String {
+pub fn suggest(written: &str, known: &[&str]) -> String {
     let written = written.to_lowercase();
     let nearest =
         known.iter().map(|name| (strsim::damerau_levenshtein(&written, name), name)).min();

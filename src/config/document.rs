@@ -36,6 +36,10 @@ pub enum Value {
 impl Document {
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = super::text::read(path).map_err(|fault| ConfigError::in_file(path, fault))?;
+        Self::parse(path, text)
+    }
+
+    pub fn parse(path: &Path, text: String) -> Result<Self, ConfigError> {
         let options = serde_saphyr::options! {
             budget: serde_saphyr::budget! { max_depth: 24, enforce_alias_anchor_ratio: false },
             with_snippet: false,

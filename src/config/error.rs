@@ -18,6 +18,10 @@ impl Fault {
         Self { cause: cause.into(), hint: Some(hint.into()) }
     }
 
+    pub fn in_one_line(&self) -> String {
+        self.hint.as_ref().map_or(self.cause.clone(), |hint| format!("{} ({hint})", self.cause))
+    }
+
     /// Reverses `Display`, for a fault that had to cross serde as a string.
     pub(super) fn from_message(message: &str) -> Self {
         match message.split_once(HINT_SEPARATOR) {
@@ -92,8 +96,7 @@ fn without_logins(text: &str) -> String {
 
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.0.place(), self.0.fault.cause)?;
-        self.0.fault.hint.iter().try_for_each(|hint| write!(f, " ({hint})"))
+        write!(f, "{}: {}", self.0.place(), self.0.fault.in_one_line())
     }
 }
 

@@ -34,6 +34,11 @@ pub struct File {
 written_as_text!(File, { "type": "string" });
 
 impl File {
+    /// For content that came from elsewhere than a disk.
+    pub fn of(name: &str, text: &str) -> Self {
+        Self { path: name.into(), bytes: text.as_bytes().into() }
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }

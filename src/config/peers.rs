@@ -78,7 +78,7 @@ impl fmt::Display for Peers {
 }
 
 /// A SPIFFE ID, or with a final `/**` all that are below one.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity(String);
 
 written_as_text!(Identity, { "type": "string", "examples": ["spiffe://cluster.local/ns/prod/sa/api"] });

@@ -33,7 +33,7 @@ const SIZE_UNITS: [(&[&str], u64); 7] = [
 ];
 
 /// A length of time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span(pub Duration);
 
 written_as_text!(Span, { "type": "string", "examples": ["250ms", "5s", "1m30s"] });

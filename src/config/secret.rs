@@ -43,7 +43,7 @@ impl Secret {
     }
 
     /// Text is trimmed, so that a file's last newline does not make it another key than a variable.
-    fn new(bytes: &[u8]) -> Self {
+    pub fn new(bytes: &[u8]) -> Self {
         Self(str::from_utf8(bytes).map_or(bytes, |text| text.trim().as_bytes()).to_vec())
     }
 

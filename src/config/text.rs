@@ -1,7 +1,7 @@
 //! Reads a file as text, however an editor saved it.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use super::error::Fault;
@@ -9,18 +9,33 @@ use super::error::Fault;
 const MAX_FILE_BYTES: u64 = 2 << 20;
 
 pub fn read(path: &Path) -> Result<String, Fault> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| Fault::new(format!("cannot read the file: {error}"), "check the path"))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(Fault::new(
+    read_from(File::open(path), MAX_FILE_BYTES)?.ok_or_else(|| {
+        Fault::new(
             "the file is larger than 2 MiB",
             "move services into files of their own and `include` them",
-        ));
+        )
+    })
+}
+
+/// `None` if there is more than `max_bytes`.
+pub fn read_from(source: io::Result<impl Read>, max_bytes: u64) -> Result<Option<String>, Fault> {
+    let mut bytes = Vec::new();
+    source
+        .and_then(|source| source.take(max_bytes + 1).read_to_end(&mut bytes))
+        .map_err(|error| Fault::new(format!("cannot read the file: {error}"), "check the path"))?;
+    if bytes.len() as u64 > max_bytes {
+        return Ok(None);
     }
     let text = decode(&bytes)?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")))
+}
+
+/// A YAML stream's documents, each with the `---` before it. Together they are the whole text.
+pub fn documents(text: &str) -> Vec<&str> {
+    let is_marker = |&at: &usize| text[at + 3..].chars().next().is_none_or(char::is_whitespace);
+    let starts = text.match_indices("\n---").map(|(at, _)| at + 1).filter(is_marker);
+    let bounds: Vec<_> = [0].into_iter().chain(starts).chain([text.len()]).collect();
+    bounds.windows(2).map(|pair| &text[pair[0]..pair[1]]).collect()
 }
 
 fn decode(bytes: &[u8]) -> Result<String, Fault> {

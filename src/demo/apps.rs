@@ -16,9 +16,9 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep_until};
 
-use super::load::fetch;
+use super::load::fetch_from;
 use super::{DemoError, data};
-use crate::config::Listen;
+use crate::config::{Address, Listen};
 use crate::http::server::{self, Handler};
 use crate::http::{Body, Request, Response};
 use crate::net::{self, Connections, Stream};
@@ -59,7 +59,8 @@ struct Service {
     name: &'static str,
     capacity: Capacity,
     inside_calls: Arc<AtomicU64>,
-    routes: Arc<OnceLock<Routes>>,
+    /// With none, it calls the others by name.
+    routes: Option<Arc<OnceLock<Routes>>>,
     client: Client,
     database_free_at: Cell<Instant>,
 }
@@ -76,10 +77,7 @@ impl App {
         let routes = Arc::clone(&app.routes);
         std::thread::Builder::new().name(name.to_owned()).spawn(move || {
             net::runtime()?.block_on(async {
-                let (client, database_free_at) =
-                    (Client::new(Arc::default()), Instant::now().into());
-                let service =
-                    Service { name, capacity, inside_calls, routes, client, database_free_at };
+                let service = Service::new(name, capacity, inside_calls, Some(routes));
                 tokio::select! {
                     ended = listen(socket, Rc::new(service)) => ended,
                     _ = stopped => Ok(()),
@@ -88,6 +86,12 @@ impl App {
         })?;
         Ok(app)
     }
+}
+
+/// Serves one of the services by itself, as in a pod.
+pub async fn serve_alone(name: &'static str, listen_on: Listen) -> io::Result<()> {
+    let service = Service::new(name, Capacity::Free, Arc::default(), None);
+    listen(net::bind(listen_on.0)?, Rc::new(service)).await
 }
 
 async fn listen(socket: std::net::TcpListener, service: Rc<Service>) -> io::Result<()> {
@@ -119,11 +123,24 @@ impl Handler for Session {
 }
 
 impl Service {
+    fn new(
+        name: &'static str,
+        capacity: Capacity,
+        inside_calls: Arc<AtomicU64>,
+        routes: Option<Arc<OnceLock<Routes>>>,
+    ) -> Self {
+        let (client, database_free_at) = (Client::new(Arc::default()), Instant::now().into());
+        Self { name, capacity, inside_calls, routes, client, database_free_at }
+    }
+
     async fn answer(self: &Rc<Self>, request: &Request) -> Result<Option<String>, DemoError> {
         let headers = request.headers();
         let named = |name| headers.get(name).and_then(|id| id.to_str().ok()).unwrap_or("1");
         let customer =
             || self.call("customers", format!("/customers/{}", named("x-customer-id")), headers);
+        if request.uri().path() == "/calls" {
+            return Ok(Some(format!(r#"{{"inside_calls":{:?}}}"#, self.inside_calls)));
+        }
         if self.name != "api" {
             self.inside_calls.fetch_add(1, Ordering::Relaxed);
         }
@@ -150,7 +167,6 @@ impl Service {
                 data::dashboard(&user, &customer, &<[_; 3]>::from(tokio::try_join!(a, b, c)?))
             }
             ("api", ["team"]) => self.team(headers).await?,
-            ("api", ["calls"]) => format!(r#"{{"inside_calls":{:?}}}"#, self.inside_calls),
             (name, [page]) if name == *page && name != "api" => {
                 data::section(name, &customer().await?)
             }
@@ -186,12 +202,13 @@ impl Service {
         path: String,
         served: &HeaderMap,
     ) -> Result<String, DemoError> {
-        let address = self.routes.get().and_then(|routes| routes.get(service));
-        let address = address.ok_or_else(|| DemoError::Failed(format!("no route to {service}")))?;
+        let listed = self.routes.as_ref().and_then(|routes| routes.get()?.get(service));
+        let address =
+            listed.map_or_else(|| Address::Name(service.into(), 80), |own| Address::Ip(*own));
         let mut request = http::Request::get(path).header(HOST, service);
         for (name, value) in FORWARDED.iter().filter_map(|name| Some((*name, served.get(*name)?))) {
             request = request.header(name, value);
         }
-        fetch(&self.client, *address, request).await?.into_ok()
+        fetch_from(&self.client, address, request).await?.into_ok()
     }
 }

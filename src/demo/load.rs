@@ -53,9 +53,17 @@ impl Reply {
 }
 
 pub async fn fetch(client: &Client, to: SocketAddr, request: Builder) -> Result<Reply, DemoError> {
+    fetch_from(client, Address::Ip(to), request).await
+}
+
+pub async fn fetch_from(
+    client: &Client,
+    to: Address,
+    request: Builder,
+) -> Result<Reply, DemoError> {
     let failed = |why: &dyn ToString| DemoError::Failed(why.to_string());
     let request = Request::new(request.body(Body::Empty).map_err(|error| failed(&error))?);
-    let destination = Destination::App(Address::Ip(to));
+    let destination = Destination::App(to);
     let response = client.send(&destination, Some(PATIENCE), request, Instant::now()).await;
     let (head, body) = response.map_err(|problem| failed(&problem.detail()))?.into_parts();
     let body = body.collect().await.map_err(|error| failed(&error))?.to_bytes();

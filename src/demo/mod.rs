@@ -13,9 +13,11 @@ mod system;
 use std::time::Duration;
 
 use self::apps::Capacity;
+pub use self::apps::serve_alone;
 use self::progress::Progress;
 use self::report::Run;
 pub use self::report::{Report, Serving};
+pub use self::system::SERVICES;
 use self::system::{Mesh, System};
 use crate::config::Url;
 

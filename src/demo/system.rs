@@ -14,7 +14,7 @@ use super::child::Sidecar;
 use crate::config::Url;
 
 /// Each calls only those before it, so each can be told where they are.
-const SERVICES: [&str; 6] = ["customers", "users", "deals", "contacts", "activities", "api"];
+pub const SERVICES: [&str; 6] = ["customers", "users", "deals", "contacts", "activities", "api"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -47,11 +47,7 @@ impl Rules {
 
     /// On a port that is not HTTP, the rules that are only about peers apply.
     pub fn judge_connection(&self, peer: Peer<'_>) -> Result<(), Problem> {
-        let is_about_peers = |rule: &&Rule| {
-            let config::Deny { patterns, except, headers, max_body, .. } = &rule.config;
-            patterns.is_empty() && except.is_empty() && headers.is_empty() && max_body.is_none()
-        };
-        let mut rules = self.0.iter().filter(is_about_peers);
+        let mut rules = self.0.iter().filter(|rule| rule.config.is_about_peers());
         rules.find(|rule| rule.concerns(peer)).map_or(Ok(()), |rule| Err(rule.refuse()))
     }
 }

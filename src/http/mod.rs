@@ -6,6 +6,7 @@ pub mod directives;
 pub mod fields;
 mod key;
 pub mod loops;
+pub mod page;
 mod problem;
 pub mod remote;
 mod request;

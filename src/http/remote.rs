@@ -17,8 +17,6 @@ use super::LocalExecutor;
 use crate::config::{File, Url};
 use crate::net::{Dialer, Reach, Task, tls};
 
-const MAX_ANSWER_BYTES: usize = 1 << 20;
-
 pub type RemoteError = Box<dyn Error + Send + Sync>;
 
 pub struct Remote {
@@ -28,6 +26,7 @@ pub struct Remote {
     /// A certificate and its key.
     pub identity: Option<(File, File)>,
     pub speaks_http2: bool,
+    pub max_answer_bytes: usize,
 }
 
 pub struct Connection {
@@ -48,6 +47,10 @@ pub struct Answer {
 }
 
 impl Remote {
+    pub fn at(url: Url) -> Self {
+        Self { url, ca: None, identity: None, speaks_http2: false, max_answer_bytes: 1 << 20 }
+    }
+
     pub async fn connect(&self) -> Result<Connection, RemoteError> {
         let stream = Dialer::default().dial(&self.url.address, Reach::Endpoint).await?;
         if !self.url.is_https() {
@@ -83,7 +86,7 @@ impl Remote {
             }
         };
         let (mut head, body) = response.into_parts();
-        let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await?;
+        let body = Limited::new(body, self.max_answer_bytes).collect().await?;
         head.headers.extend(body.trailers().cloned().unwrap_or_default());
         Ok(Answer { status: head.status, headers: head.headers, body: body.to_bytes() })
     }

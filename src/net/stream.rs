@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
 
+use super::Ends;
 use super::secured::Secured;
 
 /// Finds peers that vanished, without putting a limit on quiet streams.
@@ -74,6 +75,10 @@ impl Stream {
             Socket::Unix(_) => None,
             Socket::Tls(secured) => secured.inner().as_tcp(),
         }
+    }
+
+    pub fn ends(&self) -> Option<Ends> {
+        Ends::of(self.as_tcp()?)
     }
 
     pub fn ahead(&self) -> &[u8] {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use http::{Method, StatusCode};
 
-use super::connection::{Arrival, Pipeline};
+use super::app::App;
+use super::port::{Arrival, Heading, Pipeline};
 use super::routes::{Route, Routes};
 use super::services::OwnService;
 use crate::caller::{self, Identifier};
@@ -14,14 +15,15 @@ use crate::context::Context;
 use crate::deny::Rules;
 use crate::http::{Caller, Outcome, Problem, Request, target};
 use crate::limit::{Limits, Subject};
+use crate::net::Ends;
 use crate::net::tls::Acceptor;
 use crate::shed::Shedder;
 use crate::telemetry::{Direction, Observer, RouteMeter, Site};
 use crate::upstream::Destination;
 
 pub struct Inbound {
-    pub protocol: Protocol,
-    pub acceptor: Option<Acceptor>,
+    /// By `Protocol`.
+    pub acceptors: Option<Arc<[Acceptor; 2]>>,
     pub routes: Arc<Routes>,
     pub observer: Option<Arc<Observer>>,
     pub deny: Arc<Rules>,
@@ -31,7 +33,7 @@ pub struct Inbound {
     /// Set when other sidecars are told of writes.
     pub own_service: Option<OwnService>,
     pub context: Option<Arc<Context>>,
-    pub app: Destination,
+    pub app: App,
     pub timeout: Option<Duration>,
 }
 
@@ -55,13 +57,25 @@ impl Pipeline for Inbound {
         &self.routes.other.meter
     }
 
-    fn acceptor(&self) -> Option<&Acceptor> {
-        self.acceptor.as_ref()
+    async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
+        self.app.heading(ends)
     }
 
-    fn tunnel_for(&self, peer: Peer<'_>) -> Option<Result<Destination, Problem>> {
-        let judge = || self.deny.judge_connection(peer).map(|()| self.app.clone());
-        (self.protocol == Protocol::Tcp).then(judge)
+    fn protocol(&self) -> Protocol {
+        self.app.protocol()
+    }
+
+    fn acceptor(&self, protocol: Protocol) -> Option<&Acceptor> {
+        Some(&self.acceptors.as_ref()?[protocol as usize])
+    }
+
+    fn tunnel_for(
+        &self,
+        peer: Peer<'_>,
+        heading: Option<&Heading>,
+    ) -> Result<Destination, Problem> {
+        self.deny.judge_connection(peer)?;
+        Ok(self.app.destination(heading)?.into_owned())
     }
 }
 
@@ -80,7 +94,7 @@ impl Inbound {
                 "this port is not a proxy",
             ));
         }
-        caller::name_peer(&mut request, arrival.peer, self.acceptor.is_some());
+        caller::name_peer(&mut request, arrival.peer, self.acceptors.is_some());
         let size_cap = self.deny.judge(&request, client)?;
         let caller = self.identifier.identify(&mut request, arrival.peer, Self::DIRECTION).await?;
         let path = Readings::of(request.method(), request.uri().path());
@@ -123,8 +137,11 @@ impl Stages<'_> {
     }
 
     async fn open_scope(&self, mut request: Request) -> Outcome {
-        let (Inbound { context, own_service, app, timeout, .. }, Arrival { client, now, .. }) =
-            (self.port, self.arrival);
+        let (
+            Inbound { context, own_service, app, timeout, .. },
+            Arrival { client, now, heading, .. },
+        ) = (self.port, self.arrival);
+        let app = &*app.destination(heading)?;
         let scope = context.as_deref().map(|on| on.open(&mut request, self.caller.clone(), now));
         let send = |request| client.send(app, *timeout, request, now);
         let outcome = match own_service.as_ref().and_then(|own| own.write_by(&request)) {

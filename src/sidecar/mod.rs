@@ -1,11 +1,14 @@
 //! Wires the features into a running sidecar, and sees it through its life.
 
+mod app;
 mod connection;
+mod directory;
 mod drain;
 mod handshake;
 mod inbound;
 mod listeners;
 mod outbound;
+mod port;
 mod reaching;
 mod reload;
 mod routes;
@@ -18,6 +21,7 @@ mod workers;
 use std::io;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
@@ -26,6 +30,8 @@ pub use self::listeners::BindError;
 pub use self::reload::Reloader;
 use self::state::State;
 use crate::config::Config;
+use crate::kube::Agent;
+use crate::telemetry::METRICS;
 
 const PASS_EVERY: Duration = Duration::from_millis(500);
 
@@ -39,6 +45,12 @@ pub enum StartError {
     System(#[from] io::Error),
 }
 
+/// Where the config comes from.
+pub enum Source {
+    Given(Box<Config>, Option<Box<Reloader>>),
+    Cluster(Agent),
+}
+
 pub enum Exit {
     Drained,
     /// A second Ctrl-C would not wait.
@@ -46,14 +58,21 @@ pub enum Exit {
 }
 
 /// Runs until a signal ends it. This thread keeps the admin port, reloads and the drain.
-pub async fn run(config: Config, mut reloader: Option<Reloader>) -> Result<Exit, StartError> {
+pub async fn run(source: Source) -> Result<Exit, StartError> {
     // Before any port opens, since these signals would otherwise end the process at once.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hang_up = signal(SignalKind::hangup())?;
     crate::net::allow_many_sockets();
 
-    let mut state = State::start(config)?;
+    let (config, mut reloader, mut agent) = match source {
+        Source::Given(config, reloader) => (*config, reloader, None),
+        Source::Cluster(mut agent) => tokio::select! {
+            first = agent.next() => (first.config, None, Some(agent)),
+            _ = terminate.recv() => return Ok(Exit::Drained),
+        },
+    };
+    let mut state = State::start(config, agent.as_ref())?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), workers = state.worker_count(), "ready");
 
     let mut drain = Drain::default();
@@ -80,6 +99,9 @@ pub async fn run(config: Config, mut reloader: Option<Reloader>) -> Result<Exit,
                     tracing::warn!("there is no config file to reload");
                 }
             }
+            Some(desired) = OptionFuture::from(agent.as_mut().map(Agent::next)) => {
+                follow_cluster(&mut state, desired.config);
+            }
             _ = passes.tick() => {
                 if let Some(reloader) = &mut reloader {
                     reloader.follow(&mut state);
@@ -91,4 +113,15 @@ pub async fn run(config: Config, mut reloader: Option<Reloader>) -> Result<Exit,
     state.finish().await;
     tracing::info!("stopped");
     Ok(Exit::Drained)
+}
+
+fn follow_cluster(state: &mut State, config: Config) {
+    if config == *state.status.config() {
+        return;
+    }
+    let applied = state.apply(config);
+    METRICS.config_rejected.set(applied.is_err().into());
+    if let Err(error) = applied {
+        tracing::error!(%error, "config rejected; the last good one stays in force");
+    }
 }

@@ -8,13 +8,16 @@ use std::time::Duration;
 use http::Method;
 use tokio::time::Instant;
 
-use super::connection::{Arrival, Pipeline};
-use super::services::{Call, Directory, Service};
+use super::directory::Directory;
+use super::port::{Arrival, Heading, Pipeline};
+use super::services::{Call, Service};
 use crate::batch::Batcher;
 use crate::cache::{Cache, Write};
 use crate::caller::Identifier;
+use crate::config::Peer;
 use crate::context::{self, Context};
 use crate::http::{Body, Caller, Next, Origin, Outcome, Problem, Request, Response, loops};
+use crate::net::Ends;
 use crate::telemetry::{CallMeter, Direction, Naming, Observer, RouteMeter, Site};
 use crate::upstream::{Client, Destination, affinity};
 
@@ -32,17 +35,32 @@ impl Pipeline for Outbound {
     const DIRECTION: Direction = Direction::Outbound;
 
     async fn serve(&self, mut request: Request, arrival: Arrival<'_>) -> Outcome {
-        let call = self.directory.route(&mut request, self.only.as_deref());
-        let call = match call {
-            Ok(call) => call,
-            Err(problem) => return self.refuse(problem, &mut request, arrival),
-        };
-        let site = site(&call.service.name, &call.route.naming, arrival.peer.address);
+        let call = self.directory.route(&mut request, self.only.as_deref(), arrival.heading);
+        let unlisted = &self.directory.unlisted;
+        let (service, route) = call
+            .as_ref()
+            .map_or((unlisted, &unlisted.other_calls), |call| (call.service, call.route));
+        let site = site(&service.name, &route.naming, arrival.peer.address);
         let record = self.observer.as_ref().and_then(|observer| observer.begin(&mut request, site));
-        call.route.calls.count_asked();
-        let mut outcome = self.forward(&call, request, arrival).await;
-        call.route.meter.record(&mut outcome, arrival.now, record);
+        route.calls.count_asked();
+        let mut outcome = match &call {
+            Ok(call) => self.forward(call, request, arrival).await,
+            Err(problem) => Err(problem.clone()),
+        };
+        route.meter.record(&mut outcome, arrival.now, record);
         outcome
+    }
+
+    async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
+        self.directory.heading(ends).await
+    }
+
+    fn preparation(&self, request: &Request) -> Option<impl Future<Output = ()> + use<>> {
+        self.directory.introduction(request)
+    }
+
+    fn tunnel_for(&self, _: Peer<'_>, heading: Option<&Heading>) -> Result<Destination, Problem> {
+        self.directory.tunnel(heading)
     }
 
     fn meter(&self) -> &RouteMeter {
@@ -55,16 +73,6 @@ fn site<'a>(service: &'a str, route: &'a Naming, peer: IpAddr) -> Site<'a> {
 }
 
 impl Outbound {
-    fn refuse(&self, problem: Problem, request: &mut Request, arrival: Arrival<'_>) -> Outcome {
-        let route = &self.directory.unlisted.other_calls;
-        let site = site("", &route.naming, arrival.peer.address);
-        let record = self.observer.as_ref().and_then(|observer| observer.begin(request, site));
-        let mut outcome = Err(problem);
-        route.calls.count_asked();
-        route.meter.record(&mut outcome, arrival.now, record);
-        outcome
-    }
-
     async fn forward(
         &self,
         call: &Call<'_>,
@@ -233,7 +241,8 @@ struct Upstream {
 
 impl Next for Upstream {
     async fn send(&self, mut request: Request) -> Outcome {
-        let record = self.observer.as_ref().and_then(|observer| {
+        let observer = self.observer.as_ref().filter(|_| request.trail().is_some());
+        let record = observer.and_then(|observer| {
             let naming =
                 Naming { name: Some(format!("batch {}", self.service)), ..Naming::default() };
             observer.begin_shared(

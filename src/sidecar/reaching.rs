@@ -1,5 +1,6 @@
 //! Builds what calls need in order to reach a service: its endpoints, its TLS and its retries.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::config::{self, Address, Config};
@@ -15,6 +16,7 @@ pub struct Reaching {
     wanted: Option<(Vec<Address>, Option<config::Dns>, Option<config::Span>)>,
     follower: Option<Arc<Task>>,
     tls: Option<Arc<Connector>>,
+    unmeshed: Arc<HashSet<Address>>,
     pool: config::Pool,
     retry: Option<(config::Retry, Arc<Budget>)>,
 }
@@ -54,11 +56,13 @@ impl Reaching {
         };
         let old_budget = || Some(Arc::clone(&previous?.retry.as_ref()?.1));
         let budget = || old_budget().unwrap_or_else(|| Arc::new(Budget::new(name)));
+        let unmeshed = service.discovered.iter().flat_map(|own| &own.unmeshed);
         Ok(Self {
             endpoints,
             wanted,
             follower,
             tls: connector(service, config)?.map(Arc::new),
+            unmeshed: Arc::new(unmeshed.cloned().collect()),
             pool: service.pool.unwrap_or_default(),
             retry: service.retry.map(|retry| (retry, budget())),
         })
@@ -74,6 +78,7 @@ impl Reaching {
         Arc::new(Terms {
             endpoints: self.endpoints.clone(),
             tls: self.tls.clone(),
+            unmeshed: Arc::clone(&self.unmeshed),
             pool: self.pool,
             retrier,
         })

@@ -22,14 +22,15 @@ pub struct Route {
 impl Routes {
     pub fn new(config: &Config, streams: &Arc<Streams>, previous: Option<&Self>) -> Self {
         let service = config.name.as_deref().unwrap_or_default();
-        let route = |own: &InboundRoute| Route {
-            naming: Naming { name: own.name.clone(), patterns: own.patterns.to_vec() },
-            label: own.label(),
-            meter: RouteMeter::of(Direction::Inbound, service, &own.label()),
-            shaper: own.events.as_ref().map(|events| {
-                let old = previous.and_then(|old| old.shaper_named(&own.label()));
-                Shaper::new(&own.label(), events, streams, old)
-            }),
+        let route = |own: &InboundRoute| {
+            let label = own.label();
+            let old = previous.and_then(|old| old.shaper_named(&label));
+            Route {
+                naming: Naming { name: own.name.clone(), patterns: own.patterns.to_vec() },
+                meter: RouteMeter::of(Direction::Inbound, service, &label),
+                shaper: own.events.as_ref().map(|events| Shaper::new(&label, events, streams, old)),
+                label,
+            }
         };
         Self {
             listed: config.inbound.routes.iter().map(route).collect(),

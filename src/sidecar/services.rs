@@ -1,44 +1,28 @@
-//! The services that the app calls, and which of them and of their routes a call is for.
+//! A service that the app calls, and its routes.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
-use http::header::PROXY_AUTHORIZATION;
-use http::uri::Scheme;
-use http::{Method, StatusCode, Version};
-use tokio::time::Instant;
-
+use super::directory::Directory;
 use super::reaching::Reaching;
 use crate::batch::Batcher;
 use crate::cache::{self, Cache, Write};
-use crate::config::{self, Balance, Config, Extent, HashBy, Pattern, Unlisted};
+use crate::config::{self, Balance, Extent, HashBy, Pattern};
 use crate::context::{Propagation, ServiceId};
-use crate::http::{Dialect, Origin, Problem, ProxyError, Request, Sharing, fields, target};
-use crate::net::tls::TlsError;
+use crate::http::{Dialect, Origin, Request, Sharing, target};
 use crate::telemetry::{CallMeter, Direction, Naming, RouteMeter};
-use crate::upstream::{Destination, Discovery, Terms};
-
-pub struct Directory {
-    /// A service's name is one of its hosts.
-    by_host: HashMap<String, Arc<Service>>,
-    caller: config::Caller,
-    allows_unlisted: bool,
-    /// Stands for every host that is not listed.
-    pub unlisted: Service,
-}
+use crate::upstream::{Destination, Terms};
 
 pub struct Service {
     pub name: Arc<str>,
     pub id: ServiceId,
     pub sends_context: bool,
     config: config::Service,
-    reaching: Reaching,
+    pub reaching: Reaching,
     /// In the order of `config.routes`.
     routes: Vec<Route>,
     pub other_calls: Route,
-    has_cache: bool,
+    pub has_cache: bool,
     pub has_facts: bool,
 }
 
@@ -46,7 +30,7 @@ pub struct Route {
     pub naming: Naming,
     pub meter: Arc<RouteMeter>,
     pub calls: Arc<CallMeter>,
-    terms: Arc<Terms>,
+    pub terms: Arc<Terms>,
     pub timeout: Option<Duration>,
     pub sharing: Sharing,
     pub cache: Option<Arc<cache::Policy>>,
@@ -63,97 +47,12 @@ pub struct Call<'a> {
     pub destination: Destination,
 }
 
-impl Directory {
-    /// A route whose answers would be the same as under `previous` keeps its cache entries.
-    pub fn new(config: &Config, previous: Option<&Self>) -> Result<Self, TlsError> {
-        let own_name = config.name.as_deref().unwrap_or_default();
-        let keeps_callers = previous.is_some_and(|old| old.caller.names_alike(&config.caller));
-        let discovery = Discovery::new(config.dns.as_ref());
-        let mut by_host = HashMap::default();
-        for (name, service) in &config.services {
-            let old = previous.and_then(|old| old.find(name)).filter(|old| *old.name == **name);
-            let own = service.or(&config.service_defaults);
-            let reaching =
-                Reaching::new(name, &own, config, &discovery, old.map(|old| &old.reaching))?;
-            let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
-            let built = Arc::new(Service::new(own_name, name, own, reaching, old));
-            by_host.extend(service.host_names(name).map(|host| (host, Arc::clone(&built))));
-        }
-        Ok(Self {
-            by_host,
-            caller: config.caller.clone(),
-            allows_unlisted: config
-                .outbound
-                .as_ref()
-                .is_some_and(|on| on.unlisted == Unlisted::Pass),
-            unlisted: Service::bare(own_name, ""),
-        })
-    }
-
-    pub fn tidy(&self, now: Instant) {
-        let all = self.by_host.values().filter_map(|service| service.reaching.endpoints.as_ref());
-        all.for_each(|endpoints| endpoints.tidy(now));
-    }
-
-    pub fn find(&self, host: &str) -> Option<&Arc<Service>> {
-        let host = host.strip_suffix('.').unwrap_or(host);
-        self.by_host.get(host).or_else(|| self.by_host.get(&host.to_ascii_lowercase()))
-    }
-
-    pub fn cached_services(&self) -> BTreeSet<Arc<str>> {
-        let cached = self.by_host.values().filter(|service| service.has_cache);
-        cached.map(|service| Arc::clone(&service.name)).collect()
-    }
-
-    /// Also readies the request for its origin. `only` is the service that owns the port.
-    pub fn route<'a>(
-        &'a self,
-        request: &mut Request,
-        only: Option<&'a Service>,
-    ) -> Result<Call<'a>, Problem> {
-        refuse_unservable(request, only.is_some())?;
-        target::address_to_origin(request);
-        fields::remove_where(request.headers_mut(), |name| name == PROXY_AUTHORIZATION);
-
-        let no_host =
-            || Problem::new(ProxyError::BadRequest, "the call names no valid host and port");
-        let asked = target::host_and_port(request);
-        let service = match only.or_else(|| self.find(asked?.0).map(Arc::as_ref)) {
-            Some(service) => service,
-            None if self.allows_unlisted => &self.unlisted,
-            None => {
-                let detail = "the host is not in `services`, and `outbound.unlisted` is `deny`";
-                return Err(Problem::new(ProxyError::Denied, detail));
-            }
-        };
-        let route = service.route(request);
-        Ok(Call {
-            service,
-            route,
-            destination: Destination::new(&route.terms, asked).ok_or_else(no_host)?,
-        })
-    }
-}
-
-fn refuse_unservable(request: &Request, is_own_port: bool) -> Result<(), Problem> {
-    if is_own_port && request.method() == Method::CONNECT {
-        return Err(Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, "this port is not a proxy"));
-    }
-    // Sending it on would put in plain text what the app meant to be encrypted.
-    let is_plain = request.uri().scheme().is_none_or(|scheme| *scheme == Scheme::HTTP);
-    if !is_plain && request.version() != Version::HTTP_2 {
-        let detail = "only http:// URLs can be sent to this proxy; use CONNECT for https://";
-        return Err(Problem::new(ProxyError::BadRequest, detail));
-    }
-    Ok(())
-}
-
 impl Service {
-    fn bare(caller: &str, name: &str) -> Self {
+    pub fn bare(caller: &str, name: &str) -> Self {
         Self::new(caller, name, config::Service::default(), Reaching::default(), None)
     }
 
-    fn new(
+    pub fn new(
         caller: &str,
         name: &str,
         config: config::Service,
@@ -169,7 +68,10 @@ impl Service {
                     own.tls.as_ref().map(|tls| tls.server_name.clone()),
                 )
             };
-            place(&old.config) == place(&config)
+            match (&old.config.discovered, &config.discovered) {
+                (Some(old), Some(new)) => old.uid == new.uid,
+                _ => place(&old.config) == place(&config),
+            }
         });
         let timeout = config.timeout.and_then(|timeout| timeout.0);
         let routes = config.routes.as_deref().unwrap_or_default().iter();
@@ -209,6 +111,10 @@ impl Service {
         if let Some(Balance::Hash(by)) = &self.config.balance { Some(by) } else { None }
     }
 
+    pub fn is_discovered(&self) -> bool {
+        self.config.discovered.is_some()
+    }
+
     pub fn is_listed(&self) -> bool {
         !self.name.is_empty()
     }
@@ -230,7 +136,7 @@ impl Service {
         self.routes.get(configs.iter().position(|own| essence(own) == wanted)?)
     }
 
-    fn route(&self, request: &Request) -> &Route {
+    pub fn route(&self, request: &Request) -> &Route {
         let (method, path) = (request.method(), request.uri().path());
         let matches =
             |route: &&Route| route.naming.patterns.iter().any(|one| one.matches(method, path));

@@ -2,19 +2,22 @@
 
 use std::sync::Arc;
 
+use super::app::App;
+use super::directory::Directory;
 use super::inbound::Inbound;
 use super::listeners::Wanted;
 use super::outbound::Outbound;
 use super::routes::Routes;
-use super::services::{Directory, OwnService};
+use super::services::OwnService;
 use super::sharing::Sharing;
 use crate::admin::Access;
 use crate::cache::Cache;
 use crate::caller::Identifier;
-use crate::config::{self, Config, Listen};
+use crate::config::{self, Config, Listen, Protocol};
 use crate::context::Context;
 use crate::deny::Rules;
 use crate::events::Streams;
+use crate::kube::Finder;
 use crate::limit::Limits;
 use crate::net::tls::{Acceptor, TlsError};
 use crate::shed::Shedder;
@@ -40,6 +43,7 @@ impl Snapshot {
         sharing: &Sharing,
         exporter: &Arc<Exporter>,
         streams: &Arc<Streams>,
+        finder: Option<Arc<Finder>>,
     ) -> Result<Self, TlsError> {
         let old_limits = previous.map(|old| Arc::clone(&old.limits)).unwrap_or_default();
         let old_context = previous.and_then(|old| old.context.as_deref());
@@ -56,7 +60,11 @@ impl Snapshot {
             limits: Arc::new(Limits::new(&config, &old_limits, &sharing.link)),
             cache: Arc::new(cache.announcing_to(announcer)),
             identifier: Identifier::new(&config.caller, previous.map(|old| &old.identifier)),
-            directory: Arc::new(Directory::new(&config, previous.map(|old| &*old.directory))?),
+            directory: Arc::new(Directory::new(
+                &config,
+                finder,
+                previous.map(|old| &*old.directory),
+            )?),
             config: Arc::new(config),
         })
     }
@@ -66,15 +74,22 @@ impl Snapshot {
         let announced_as = self.config.name.as_deref().filter(|_| self.config.cluster.is_some());
         let own_service =
             announced_as.map(|name| OwnService::new(name, &self.directory, &self.cache));
-        let port = |(at, port): (usize, &config::Port)| {
+        let for_both = |tls| -> Result<_, TlsError> {
+            Ok(Arc::new([Acceptor::new(tls, Protocol::Http)?, Acceptor::new(tls, Protocol::Tcp)?]))
+        };
+        let acceptors = self.config.tls.as_ref().map(for_both).transpose()?;
+        let listed = self.config.inbound.ports.iter().map(|port| {
+            let app = App::At(Destination::App(port.app.clone()), port.protocol);
+            (port.listen, app, port.timeout.and_then(|timeout| timeout.0))
+        });
+        let of_pod = self.config.pod.iter().flat_map(|pod| {
+            pod.inbound
+                .iter()
+                .map(|port| (port.listen, App::InPod(*port, pod.protocols.clone()), None))
+        });
+        let port = |(at, (listen, app, timeout))| {
             let inbound = Inbound {
-                protocol: port.protocol,
-                acceptor: self
-                    .config
-                    .tls
-                    .as_ref()
-                    .map(|tls| Acceptor::new(tls, port.protocol))
-                    .transpose()?,
+                acceptors: acceptors.clone(),
                 routes: Arc::clone(&self.routes),
                 deny: Arc::clone(&deny),
                 shedder: self.shedder.clone(),
@@ -83,12 +98,12 @@ impl Snapshot {
                 identifier: Arc::clone(&self.identifier),
                 context: self.context.clone(),
                 limits: Arc::clone(&self.limits),
-                app: Destination::App(port.app.clone()),
-                timeout: port.timeout.and_then(|timeout| timeout.0),
+                app,
+                timeout,
             };
-            Ok(required(format!("inbound.ports.{at}"), port.listen, inbound))
+            required(format!("inbound.ports.{at}"), listen, inbound)
         };
-        self.config.inbound.ports.iter().enumerate().map(port).collect()
+        Ok(listed.chain(of_pod).enumerate().map(port).collect())
     }
 
     pub fn outbound_ports(&self) -> Vec<Wanted<Outbound>> {
@@ -106,7 +121,9 @@ impl Snapshot {
         let own = self.config.services.iter().filter_map(|(name, service)| {
             Some(required(format!("services.{name}"), service.listen?, outbound(Some(name))))
         });
-        shared.chain(own).collect()
+        let over_v6 = self.config.pod.as_ref().and_then(|pod| pod.outbound_v6);
+        let over_v6 = over_v6.map(|listen| required("outbound.v6".into(), listen, outbound(None)));
+        shared.chain(over_v6).chain(own).collect()
     }
 
     pub fn admin_ports(&self) -> Vec<Wanted<Access>> {

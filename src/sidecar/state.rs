@@ -17,6 +17,7 @@ use super::{StartError, connection};
 use crate::admin::{Access, Status};
 use crate::config::{self, Config};
 use crate::events::{Shaper, Streams};
+use crate::kube::{Agent, Finder};
 use crate::net::{Dialer, OwnPort, Phase, Task};
 use crate::telemetry::Exporter;
 
@@ -33,14 +34,16 @@ pub struct State {
     exporter: Arc<Exporter>,
     exporting: Option<Task>,
     dialer: Arc<Dialer>,
+    finder: Option<Arc<Finder>>,
     workers: Arc<Workers>,
 }
 
 impl State {
-    pub fn start(config: Config) -> Result<Self, StartError> {
+    pub fn start(config: Config, agent: Option<&Agent>) -> Result<Self, StartError> {
         let dialer = Arc::default();
         let mut state = Self {
-            status: Arc::default(),
+            status: Arc::new(Status::new(agent.map(Agent::probes))),
+            finder: agent.map(Agent::finder),
             inbound: Listeners::new(),
             outbound: Listeners::new(),
             admin: Listeners::new(),
@@ -64,6 +67,7 @@ impl State {
             &self.sharing,
             &self.exporter,
             &self.streams,
+            self.finder.clone(),
         )?;
         let inbound = self.inbound.plan(snapshot.inbound_ports()?)?;
         let outbound = self.outbound.plan(snapshot.outbound_ports())?;
@@ -83,8 +87,11 @@ impl State {
         if wanted_workers(&snapshot.config) != self.worker_count() {
             tracing::warn!("the new number of `workers` takes effect at the next start");
         }
+        let known = self.snapshot.as_ref().map(|old| config::warnings(&old.config));
         for warning in config::warnings(&snapshot.config) {
-            tracing::warn!("{warning}");
+            if !known.iter().flatten().any(|old| *old == warning) {
+                tracing::warn!("{warning}");
+            }
         }
         self.sharing.apply(&snapshot);
         self.snapshot = Some(snapshot);

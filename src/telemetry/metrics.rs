@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use http::HeaderMap;
+use http::header::ACCEPT;
 use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
@@ -10,6 +12,8 @@ use super::meter::Histogram;
 use super::process::Process;
 use super::table::Table;
 use super::{Counter, Gauge};
+use crate::http::page::ok;
+use crate::http::{Response, fields};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
@@ -81,6 +85,12 @@ metrics! {
     spans: Table<Counter> = "Spans, by whether they were exported or how they were lost";
     spans_queued: Gauge = "Spans that are waiting or being sent";
     log_lines_dropped: Counter = "Log lines that standard error had no room for";
+    control_up: Table<Gauge> = "1 while the control plane answers this sidecar";
+    certificate_expiry_timestamp_seconds: Table<Gauge> = "When the pod's certificate expires";
+    control_sidecars: Table<Gauge> = "Sidecars that are waiting for news from this replica";
+    control_policies: Table<Gauge> = "ServicePolicy objects, by whether they are accepted";
+    control_admissions: Table<Counter> = "Pods and policies that were reviewed, by result";
+    control_certificates: Table<Counter> = "Certificates issued to sidecars";
     draining: Gauge = "1 from the start of a drain";
     drain_cut_connections: Counter = "Connections that were still open when a drain ran out of time";
     config_reloads: Table<Counter> = "Changed configs, by whether they were applied or rejected";
@@ -88,15 +98,17 @@ metrics! {
 }
 
 impl Metrics {
-    /// Also gives the content type. Only OpenMetrics can hold exemplars.
-    pub fn render(&self, as_open_metrics: bool) -> (&'static str, String) {
+    /// In OpenMetrics if it is accepted, since only that can hold exemplars.
+    pub fn page(&self, request: &HeaderMap) -> Response {
         let mut page = String::new();
         // Writing to a string cannot fail.
-        if as_open_metrics {
+        if fields::members(request, &ACCEPT)
+            .any(|kind| kind.starts_with(b"application/openmetrics-text"))
+        {
             let _ = text::encode(&mut page, &self.registry);
-            return ("application/openmetrics-text; version=1.0.0; charset=utf-8", page);
+            return ok("application/openmetrics-text; version=1.0.0; charset=utf-8", page);
         }
         let _ = prometheus_text::encode(&mut page, &self.registry);
-        (prometheus_text::CONTENT_TYPE, page)
+        ok(prometheus_text::CONTENT_TYPE, page)
     }
 }

@@ -1,6 +1,7 @@
 //! Traces, metrics and logs.
 
 mod calls;
+mod counted;
 pub mod log;
 mod meter;
 mod metrics;
@@ -12,6 +13,7 @@ mod table;
 mod traces;
 
 pub use calls::CallMeter;
+pub use counted::Counted;
 pub use meter::{Direction, RouteMeter};
 pub use metrics::METRICS;
 pub use observer::{Naming, Observer, Site};

@@ -1,5 +1,6 @@
 //! Where a request may go, and on what terms.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use http::header::HOST;
@@ -22,6 +23,8 @@ pub enum Destination {
     /// Where the app was going.
     Asked(Address, Arc<Terms>),
     Listed(Arc<Endpoints>, Arc<Terms>),
+    /// One pod, with the TLS that it takes in place of its service's.
+    Pod(Address, Arc<Terms>, Option<Arc<Connector>>),
 }
 
 /// How the calls of one route are made.
@@ -29,6 +32,8 @@ pub enum Destination {
 pub struct Terms {
     pub endpoints: Option<Arc<Endpoints>>,
     pub tls: Option<Arc<Connector>>,
+    /// Endpoints that are called without `tls`.
+    pub unmeshed: Arc<HashSet<Address>>,
     pub pool: config::Pool,
     pub retrier: Option<Retrier>,
 }
@@ -46,13 +51,17 @@ impl Destination {
     }
 
     pub fn asked(&self) -> Option<&Address> {
-        if let Self::Asked(address, _) = self { Some(address) } else { None }
+        if let Self::Asked(address, _) | Self::Pod(address, ..) = self {
+            Some(address)
+        } else {
+            None
+        }
     }
 
     /// Endpoints to choose from, or else the one address.
     pub(super) fn place(&self) -> Result<&Endpoints, &Address> {
         match self {
-            Self::App(address) | Self::Asked(address, _) => Err(address),
+            Self::App(address) | Self::Asked(address, _) | Self::Pod(address, ..) => Err(address),
             Self::Listed(endpoints, _) => Ok(endpoints),
         }
     }
@@ -60,7 +69,17 @@ impl Destination {
     pub(super) fn terms(&self) -> Option<&Terms> {
         match self {
             Self::App(_) => None,
-            Self::Asked(_, terms) | Self::Listed(_, terms) => Some(terms),
+            Self::Asked(_, terms) | Self::Listed(_, terms) | Self::Pod(_, terms, _) => Some(terms),
+        }
+    }
+
+    pub(super) fn tls_for(&self, address: &Address) -> Option<&Arc<Connector>> {
+        match self {
+            Self::App(_) => None,
+            Self::Pod(.., tls) => tls.as_ref(),
+            Self::Asked(_, terms) | Self::Listed(_, terms) => {
+                terms.tls.as_ref().filter(|_| !terms.unmeshed.contains(address))
+            }
         }
     }
 
@@ -68,7 +87,7 @@ impl Destination {
         match self {
             Self::App(_) => Reach::App,
             Self::Listed(..) => Reach::Endpoint,
-            Self::Asked(..) => Reach::Asked,
+            Self::Asked(..) | Self::Pod(..) => Reach::Asked,
         }
     }
 }

@@ -32,7 +32,7 @@ impl From<Problem> for Failure {
 pub fn no_endpoints() -> Problem {
     Problem::new(
         ProxyError::Dns,
-        "the service has no endpoints, since their names have not resolved",
+        "the service has no endpoints: none is ready, or their names have not resolved",
     )
 }
 

@@ -101,9 +101,8 @@ impl Client {
 
     /// A connection of its own, for a tunnel. To an outside service, TLS is then the app's to speak.
     pub async fn connect(&self, destination: &Destination) -> Result<Stream, Problem> {
-        let tls =
-            destination.terms().and_then(|terms| terms.tls.as_deref()).filter(|tls| tls.is_mesh);
         let dial = async |address: &Address| {
+            let tls = destination.tls_for(address).map(Arc::as_ref).filter(|tls| tls.is_mesh);
             let dialled =
                 self.dialer.dial_with(address, destination.reach(), tls, Speaks::Bytes).await;
             dialled.map_err(|error| failure::of_dial(address, &error))
@@ -157,17 +156,22 @@ impl Client {
         times_out_at: Option<Instant>,
         now: Instant,
     ) -> Outcome {
-        let (reach, terms) = (destination.reach(), destination.terms());
-        if reach != Reach::Endpoint {
+        if destination.reach() != Reach::Endpoint {
             loops::unmark(request.headers_mut());
         }
         let pool = match destination.place() {
-            Err(address) => self.pools.of(address, reach, terms),
-            Ok(endpoints) => match endpoints.with_only(|only| self.pools.of(only, reach, terms)) {
+            Err(address) => self.pools.of(address, destination),
+            Ok(endpoints) => match endpoints.with_only(|only| self.pools.of(only, destination)) {
                 Some(pool) => pool,
                 None => {
-                    return Box::pin(self.balance(endpoints, terms, request, tried, times_out_at))
-                        .await;
+                    return Box::pin(self.balance(
+                        endpoints,
+                        destination,
+                        request,
+                        tried,
+                        times_out_at,
+                    ))
+                    .await;
                 }
             },
         };
@@ -183,7 +187,7 @@ impl Client {
     async fn balance(
         &self,
         endpoints: &Endpoints,
-        terms: Option<&Terms>,
+        destination: &Destination,
         mut request: Request,
         tried: &mut Tried,
         times_out_at: Option<Instant>,
@@ -204,7 +208,7 @@ impl Client {
                 .filter(|_| has_choice)
                 .map(|end| now + end.saturating_duration_since(now) / 2);
 
-            let pool = self.pools.of(&visit.endpoint.address, Reach::Endpoint, terms);
+            let pool = self.pools.of(&visit.endpoint.address, destination);
             let spare = (has_choice && pool.is_mesh()).then(|| Spare::of(&mut request)).flatten();
             let mut sent = self.exchange(&pool, request, now).await;
             let marks = sent

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Terms, failure, h1, h2};
+use super::{Destination, failure, h1, h2};
 use crate::config::{self, Address, Span};
 use crate::http::{Problem, ProxyError};
 use crate::net::tls::{Connector, Speaks};
@@ -58,8 +58,9 @@ pub struct Permit(Rc<Room>);
 struct Waiting<'a>(&'a Room);
 
 impl Pools {
-    pub fn of(self: &Rc<Self>, address: &Address, reach: Reach, terms: Option<&Terms>) -> Rc<Pool> {
-        let (tls, limits) = terms.map(|terms| (terms.tls.as_ref(), terms.pool)).unwrap_or_default();
+    pub fn of(self: &Rc<Self>, address: &Address, destination: &Destination) -> Rc<Pool> {
+        let (reach, tls) = (destination.reach(), destination.tls_for(address));
+        let limits = destination.terms().map(|terms| terms.pool).unwrap_or_default();
         let fingerprint = |tls: Option<&Arc<Connector>>| tls.map(|tls| tls.fingerprint);
         let is_same = |pool: &&Rc<Pool>| {
             pool.reach == reach

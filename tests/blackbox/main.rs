@@ -22,6 +22,7 @@ mod drain;
 mod events;
 mod http1;
 mod http2;
+mod inject;
 mod limits;
 mod mesh;
 mod peers;

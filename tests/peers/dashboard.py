@@ -137,10 +137,12 @@ def targets() -> list[tuple[str, dict[str, Any]]]:
 class Prometheus:
     def __init__(self, directory: Path, admins: list[str]) -> None:
         """Copies the shipped config and rules, with shorter intervals and the demo as targets."""
-        for name, interval in (("prometheus.yaml", "500ms"), ("rules.yaml", "1s")):
+        rules = "../helm/nearside/files/rules.yaml"
+        for name, interval in (("prometheus.yaml", "500ms"), (rules, "1s")):
             text = (DEPLOY / "prometheus" / name).read_text(encoding="utf-8")
+            text = text.replace(rules, "rules.yaml")
             text = re.sub(r"interval: \w+", f"interval: {interval}", text)
-            (directory / name).write_text(text, encoding="utf-8")
+            (directory / Path(name).name).write_text(text, encoding="utf-8")
         (directory / "targets").mkdir()
         (directory / "targets/demo.json").write_text(json.dumps([{"targets": admins}]))
         self.admins = admins

@@ -131,7 +131,7 @@ section! {
 }
 
 choice! {
-    #[derive(Default)]
+    #[derive(Default, Hash)]
     pub enum Protocol {
         /// HTTP/1.1 and HTTP/2, as the caller speaks.
         #[default]
@@ -180,6 +180,14 @@ impl Per {
     }
 }
 
+impl Deny {
+    /// Only such a rule can judge a connection that is not HTTP.
+    pub fn is_about_peers(&self) -> bool {
+        let Self { patterns, except, headers, max_body, .. } = self;
+        patterns.is_empty() && except.is_empty() && headers.is_empty() && max_body.is_none()
+    }
+}
+
 impl Limit {
     pub fn allowance(&self) -> Allowance {
         Allowance { rate: self.rate, burst: self.burst, in_flight: self.in_flight }
@@ -214,7 +222,6 @@ impl Default for Shed {
 
 impl InboundRoute {
     pub fn label(&self) -> String {
-        let first_match = || self.patterns.first().map(ToString::to_string);
-        self.name.clone().or_else(first_match).unwrap_or_default()
+        super::label(self.name.as_deref(), &self.patterns)
     }
 }

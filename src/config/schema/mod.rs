@@ -9,7 +9,9 @@ use http::HeaderName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{FieldName, File, Jwks, List, Listen, RedisUrl, Secret, Size, Span, Timeout};
+use super::{
+    FieldName, File, Jwks, List, Listen, Pattern, PodPorts, RedisUrl, Secret, Size, Span, Timeout,
+};
 
 pub const VERSION: u32 = 1;
 pub const DEFAULT_ADMIN: Listen = Listen::loopback(6472);
@@ -38,6 +40,7 @@ mod caller;
 mod events;
 mod inbound;
 mod mesh;
+mod policy;
 mod service;
 mod telemetry;
 
@@ -46,6 +49,7 @@ pub use caller::*;
 pub use events::*;
 pub use inbound::*;
 pub use mesh::*;
+pub use policy::*;
 pub use service::*;
 pub use telemetry::*;
 
@@ -88,6 +92,8 @@ section! {
         pub drain: Drain,
         #[serde(default)]
         pub telemetry: Telemetry,
+        #[serde(skip)]
+        pub pod: Option<PodPorts>,
     }
 
     /// What a file named by `include` holds.
@@ -181,6 +187,12 @@ choice! {
         /// It gets 403.
         Deny,
     }
+}
+
+/// What a route is called in metrics.
+fn label(name: Option<&str>, patterns: &[Pattern]) -> String {
+    let first_match = || patterns.first().map(ToString::to_string);
+    name.map(str::to_owned).or_else(first_match).unwrap_or_default()
 }
 
 fn default_carried_headers() -> List<FieldName> {

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Batch, OutsideTls, Pool, Retry};
 use crate::config::{
-    Address, Balance, FieldName, Identity, List, Listen, Pattern, Percent, Span, Timeout,
+    Address, Balance, Discovered, FieldName, Identity, List, Listen, Pattern, Percent, Span,
+    Timeout,
 };
 
 section! {
@@ -33,6 +34,8 @@ section! {
         pub send_context: Option<bool>,
         /// The first route that matches applies.
         pub routes: Option<List<Route>>,
+        #[serde(skip)]
+        pub discovered: Option<Discovered>,
     }
 
     /// What to do with some of the calls to a service.
@@ -129,6 +132,7 @@ impl Service {
             pool: self.pool.or(defaults.pool),
             send_context: self.send_context.or(defaults.send_context),
             routes: self.routes.as_ref().or(defaults.routes.as_ref()).cloned(),
+            discovered: self.discovered.clone(),
         }
     }
 
@@ -141,7 +145,6 @@ impl Service {
 
 impl Route {
     pub fn label(&self) -> String {
-        let first_match = || self.patterns.first().map(ToString::to_string);
-        self.name.clone().or_else(first_match).unwrap_or_default()
+        super::label(self.name.as_deref(), &self.patterns)
     }
 }

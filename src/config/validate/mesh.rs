@@ -30,6 +30,7 @@ pub fn check(config: &Config) -> Checked {
     let is_proved = |peers: &Peers| matches!(peers, Peers::Mesh | Peers::Named(_));
     match (&config.tls, config.inbound.deny.iter().position(|rule| rule.from.iter().any(is_proved)))
     {
+        (Some(_), _) if config.pod.is_some() => Ok(()),
         (Some(own), _) => tls(own),
         (None, Some(at)) => {
             broken(keys!["inbound", "deny", at, "from"], "no peer has an identity", ADD_TLS)

@@ -1,6 +1,7 @@
 //! Rules that span more than one key.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use http::Method;
@@ -14,12 +15,33 @@ use super::{
 const MAX_WORKERS: u32 = 64;
 
 /// A broken rule, and the keys that lead to it.
-#[derive(Debug, thiserror::Error)]
-#[error("{fault}")]
+#[derive(Debug)]
 pub struct Violation {
     pub(super) keys: Vec<String>,
     pub(super) fault: Fault,
 }
+
+impl Violation {
+    /// With `key` in place of the first `replaced` keys.
+    pub(super) fn under(mut self, key: &str, replaced: usize) -> Self {
+        self.keys.splice(..replaced.min(self.keys.len()), [key.to_owned()]);
+        self
+    }
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (at, key) in self.keys.iter().enumerate() {
+            match key.parse::<usize>() {
+                Ok(number) => write!(f, "[{number}]")?,
+                Err(_) => write!(f, "{}{}", if at == 0 { "" } else { "." }, key.escape_debug())?,
+            }
+        }
+        write!(f, ": {}", self.fault.in_one_line())
+    }
+}
+
+impl std::error::Error for Violation {}
 
 type Checked = Result<(), Violation>;
 type Keys = Vec<String>;

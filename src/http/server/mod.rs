@@ -1,5 +1,6 @@
 //! Serves one caller's connection, in the version of HTTP that it speaks.
 
+mod detect;
 mod framing;
 mod h1;
 mod h2;
@@ -19,6 +20,7 @@ use std::task::Poll;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
+pub use self::detect::{Spoken, detect};
 pub use self::interim::InterimSink;
 pub use self::lasting::Lasting;
 use self::patience::Activity;

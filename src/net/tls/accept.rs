@@ -17,7 +17,7 @@ use crate::net::Stream;
 
 const HANDSHAKE_RECORD: u8 = 0x16;
 const RECORD_HEAD_BYTES: usize = 5;
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A sidecar speaks at once. A caller who is silent for longer waits for the app to speak first.
 const SILENCE: Duration = Duration::from_millis(50);
 

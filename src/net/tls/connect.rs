@@ -35,8 +35,11 @@ pub struct Connector {
 impl Connector {
     pub fn mesh(own: &config::Tls, wanted: &[Identity]) -> Result<Self, TlsError> {
         let algorithms = provider().signature_verification_algorithms;
-        let verifier =
-            Verifier { roots: super::roots(Some(&own.ca))?, wanted: wanted.to_vec(), algorithms };
+        let verifier = Verifier {
+            roots: Some(super::roots(Some(&own.ca))?),
+            wanted: wanted.to_vec(),
+            algorithms,
+        };
         let mut config = ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&version::TLS13])?
             .dangerous()
@@ -55,6 +58,18 @@ impl Connector {
     pub fn outside(tls: &OutsideTls, server_name: Option<String>) -> Result<Self, TlsError> {
         let terms = (tls.ca.as_ref().map(config::File::bytes), server_name.clone());
         Ok(Self::new(&super::client(tls.ca.as_ref(), None)?, terms, false, server_name))
+    }
+
+    /// For a probe of the pod's own app, whose certificate the kubelet would not check either.
+    pub fn unverified() -> Result<Self, TlsError> {
+        let algorithms = provider().signature_verification_algorithms;
+        let verifier = Verifier { roots: None, wanted: Vec::new(), algorithms };
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier))
+            .with_no_client_auth();
+        Ok(Self::new(&config, "unverified", false, None))
     }
 
     fn new(

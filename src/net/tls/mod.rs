@@ -3,6 +3,8 @@
 mod accept;
 mod connect;
 mod flaw;
+#[cfg(feature = "control")]
+mod serve;
 mod spiffe;
 
 use std::sync::{Arc, LazyLock};
@@ -12,6 +14,8 @@ use rustls::{ClientConfig, RootCertStore};
 pub use self::accept::{Acceptor, Refusal};
 pub use self::connect::{Connector, Speaks};
 pub use self::flaw::Flaw;
+#[cfg(feature = "control")]
+pub use self::serve::Server;
 use crate::config::{File, provider};
 
 pub type TlsError = Box<dyn std::error::Error + Send + Sync>;

@@ -15,7 +15,8 @@ use crate::config::Identity;
 
 #[derive(Debug)]
 pub struct Verifier {
-    pub roots: Arc<RootCertStore>,
+    /// With none, any certificate will do.
+    pub roots: Option<Arc<RootCertStore>>,
     pub wanted: Vec<Identity>,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
@@ -33,10 +34,11 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
         let parsed = ParsedCertificate::try_from(leaf)?;
         verify_server_cert_signed_by_trust_anchor(
             &parsed,
-            &self.roots,
+            roots,
             intermediates,
             now,
             self.algorithms.all,

@@ -67,10 +67,10 @@ impl Collector {
                 http_target(&url, config.is_whole_url)
             },
             remote: Remote {
-                url,
                 ca: config.ca.clone(),
                 identity: config.cert.clone().zip(config.key.clone()),
                 speaks_http2: is_grpc,
+                ..Remote::at(url)
             },
             connection: None,
             headers,

@@ -1,4 +1,4 @@
-# Explained in docs/monitoring.md. Test with `promtool test rules rules.test.yaml`.
+# Explained in docs/monitoring.md. Test with `promtool test rules deploy/prometheus/rules.test.yaml`.
 groups:
   # Only the `increase1h` rules read the sidecars' own series. Whatever looks further back reads
   # what they recorded, so its cost does not grow with pods, restarts or status codes.

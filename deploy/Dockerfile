@@ -1,0 +1,23 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t nearside:0.1.0 .
+ARG RUST_IMAGE=rust:1.95-bookworm
+
+FROM ${RUST_IMAGE} AS build
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-certificates nftables
+# `nearside capture` runs nft, so it comes along with its libraries.
+RUN mkdir -p /image && cp --parents --dereference -t /image /etc/ssl/certs/ca-certificates.crt \
+    /usr/sbin/nft $(ldd /usr/sbin/nft | grep -o '/[^ ]*')
+WORKDIR /source
+COPY Cargo.toml Cargo.lock ./
+COPY src src
+COPY benches/*.rs benches/
+COPY tests/cluster/peer tests/cluster/peer
+ARG PROFILE=release
+# Static, because it also runs the hooks of containers that have no libc.
+RUN cargo rustc --locked --profile "$PROFILE" --bin nearside -- -C target-feature=+crt-static \
+ && strip -o /image/nearside "${CARGO_TARGET_DIR:-target}/$(echo "$PROFILE" | sed 's/^dev$/debug/')/nearside"
+
+FROM scratch
+COPY --from=build /image /
+ENV PATH=/:/usr/sbin
+USER 6470:16470
+ENTRYPOINT ["/nearside"]

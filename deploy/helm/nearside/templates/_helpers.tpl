@@ -1,0 +1,57 @@
+{{- define "nearside.selector" -}}
+app.kubernetes.io/name: nearside
+{{- end }}
+
+{{- define "nearside.labels" -}}
+{{ include "nearside.selector" . }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "nearside.metadata" -}}
+name: nearside
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "nearside.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "nearside.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "nearside.settings" -}}
+{{- $annotations := dict }}
+{{- range $key, $value := .Values.sidecarAnnotations }}
+{{- $_ := set $annotations $key (toString $value) }}
+{{- end }}
+sidecar:
+  image: {{ include "nearside.image" . | quote }}
+  image_pull_policy: {{ .Values.image.pullPolicy | quote }}
+  image_pull_secrets: {{ toJson .Values.image.pullSecrets }}
+  control_namespace: {{ .Release.Namespace | quote }}
+  annotations: {{ toJson $annotations }}
+trust_domain: {{ .Values.trustDomain | quote }}
+cluster_domain: {{ .Values.clusterDomain | quote }}
+keys:
+  certificate_lifetime: {{ .Values.keys.certificateLifetime | quote }}
+  rotate_ca_every: {{ .Values.keys.rotateCaEvery | quote }}
+  rotate_context_key_every: {{ .Values.keys.rotateContextKeyEvery | quote }}
+  overlap: {{ .Values.keys.overlap | quote }}
+  {{- if .Values.keys.caSecret }}
+  ca: /etc/nearside/ca
+  {{- end }}
+  {{- if .Values.keys.webhookSecret }}
+  webhook: /etc/nearside/webhook
+  {{- end }}
+config: {{ toJson .Values.config }}
+{{- end }}
+
+{{- define "nearside.webhook" -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+failurePolicy: Fail
+timeoutSeconds: 10
+# The control plane adds `caBundle`.
+clientConfig:
+  service: { name: nearside, namespace: {{ .namespace | quote }}, port: 443, path: {{ .path }} }
+{{- end }}

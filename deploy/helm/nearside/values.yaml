@@ -1,0 +1,55 @@
+# For the control plane and the sidecars. Build it from deploy/Dockerfile.
+image:
+  repository: nearside
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  # Also added to injected pods, so each namespace needs them.
+  pullSecrets: []
+
+# What every sidecar's config starts from: `caller`, `telemetry`, `cluster`, `tls.mode` and so on.
+config: {}
+
+# Defaults for pods' own, such as `nearside.io/capture: proxy`.
+sidecarAnnotations: {}
+
+trustDomain: cluster.local
+clusterDomain: cluster.local
+
+keys:
+  # Renewed after a third, so mutual TLS outlasts the control plane by at least two thirds of this.
+  certificateLifetime: 72h
+  rotateCaEvery: 90d
+  rotateContextKeyEvery: 7d
+  # How long a new root or key is distributed before it is used.
+  overlap: 10m
+  # Your own kubernetes.io/tls Secrets: a CA to issue from, and a certificate for the webhook.
+  caSecret: ""
+  webhookSecret: ""
+
+replicas: 2
+resources:
+  requests: { cpu: 50m, memory: 64Mi }
+  limits: { cpu: "1", memory: 512Mi }
+autoscaling:
+  enabled: false
+  maxReplicas: 5
+  targetCPUUtilization: 200
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+nodeSelector: {}
+# Default: replicas prefer different nodes.
+affinity: {}
+tolerations: []
+priorityClassName: ""
+podAnnotations: {}
+
+crd:
+  # Deleting the definition deletes every ServicePolicy.
+  keepOnUninstall: true
+
+monitoring:
+  # A PrometheusRule where the Prometheus Operator is installed, and otherwise a ConfigMap.
+  rules: true
+  podMonitor: false
+  labels: {}

@@ -1,0 +1,30 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Args;
+
+use super::Done;
+use crate::kube::control::{self, Settings};
+use crate::net;
+use crate::telemetry::log;
+
+/// Run the Kubernetes control plane, as the Helm chart does
+#[derive(Args)]
+pub struct Control {
+    /// The settings, as the chart writes them
+    #[arg(long, value_name = "FILE")]
+    settings: PathBuf,
+}
+
+impl Control {
+    pub fn execute(self) -> Done {
+        let settings = Settings::read(&self.settings)?;
+        log::init()?;
+        net::allow_many_sockets();
+        let runtime = net::runtime()?;
+        let ended = runtime.block_on(control::run(settings));
+        std::mem::forget(runtime);
+        log::flush();
+        ended.map(|()| ExitCode::SUCCESS)
+    }
+}

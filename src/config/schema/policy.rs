@@ -1,0 +1,48 @@
+//! The keys of a `ServicePolicy`: those of the config that a service's owners may decide.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Caller, Deny, InboundRoute, Limit, Pool, Retry, Route, Shed, TlsMode};
+use crate::config::{Balance, List, Span, Timeout};
+
+section! {
+    /// How the Service of the same name and namespace is called and protected.
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct Policy {
+        /// How the Service's own pods tell whose request it is. Default: as the whole mesh does.
+        pub caller: Option<Caller>,
+        pub inbound: PolicyInbound,
+        pub tls: Option<PolicyTls>,
+        /// How long callers wait for the start of an answer.
+        pub timeout: Option<Timeout>,
+        /// Default: `latency`.
+        pub balance: Option<Balance>,
+        /// Over how long a new pod's share of the calls grows. Default: 10s.
+        pub warm_up: Option<Span>,
+        pub retry: Option<Retry>,
+        pub pool: Option<Pool>,
+        /// Whether calls carry the request's context, caller and deadline. Default: false.
+        pub send_context: Option<bool>,
+        /// What callers' sidecars do with their calls. The first route that matches applies.
+        pub routes: Option<List<Route>>,
+    }
+
+    /// What the Service's own pods enforce.
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct PolicyInbound {
+        /// Requests that never reach the app.
+        pub deny: List<Deny>,
+        pub limits: List<Limit>,
+        pub shed: Option<Shed>,
+        /// The first route that matches applies.
+        pub routes: List<InboundRoute>,
+    }
+
+    /// Whether the Service's pods take callers that are not in the mesh.
+    pub struct PolicyTls {
+        pub mode: TlsMode,
+    }
+}

@@ -1,0 +1,86 @@
+//! Tells from its first bytes whether a connection carries HTTP for an origin server.
+
+use std::future::poll_fn;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use crate::net::Stream;
+
+/// For a client that has sent what could start a request line, and then waits for an answer.
+const PATIENCE: Duration = Duration::from_millis(500);
+const MAX_METHOD_BYTES: usize = 24;
+/// No other protocol goes on this long like a request line.
+const ENOUGH_BYTES: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Spoken {
+    Http1,
+    Http2,
+    /// Also requests to a proxy, which must arrive as they were written.
+    Other,
+}
+
+pub async fn detect(stream: &mut Stream) -> Spoken {
+    let read_on = async {
+        loop {
+            if let Some(spoken) = judge(stream.ahead()) {
+                return spoken;
+            }
+            if !matches!(poll_fn(|cx| stream.poll_read_ahead(cx)).await, Ok(1..)) {
+                return Spoken::Other;
+            }
+        }
+    };
+    timeout(PATIENCE, read_on).await.unwrap_or(Spoken::Other)
+}
+
+/// `None` while more is needed.
+fn judge(bytes: &[u8]) -> Option<Spoken> {
+    let end = memchr::memchr(b'\n', bytes);
+    let line = &bytes[..end.unwrap_or(bytes.len())];
+    let line = line.strip_suffix(b"\r").unwrap_or(line);
+    let mut words = line.splitn(3, |&byte| byte == b' ');
+    let (method, target, version) = (words.next()?, words.next(), words.next());
+    let may_be_http = method.len() <= MAX_METHOD_BYTES
+        && method.iter().all(|byte| byte.is_ascii_uppercase() || b"-_".contains(byte))
+        && matches!(target, None | Some([] | [b'/', ..] | b"*"))
+        && !line.iter().any(u8::is_ascii_control);
+    match (end, version) {
+        _ if !may_be_http => Some(Spoken::Other),
+        (None, _) => (bytes.len() >= ENOUGH_BYTES).then_some(Spoken::Http1),
+        (Some(_), Some(b"HTTP/1.1" | b"HTTP/1.0")) => Some(Spoken::Http1),
+        (Some(_), _) if line == b"PRI * HTTP/2.0" => Some(Spoken::Http2),
+        (Some(_), _) => Some(Spoken::Other),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_known_at_the_end_of_its_first_line_and_no_sooner() {
+        for (line, spoken) in
+            [("GET /a?b HTTP/1.1\r\n", Spoken::Http1), ("PRI * HTTP/2.0\r\n", Spoken::Http2)]
+        {
+            assert!((0..line.len()).all(|end| judge(&line.as_bytes()[..end]).is_none()));
+            assert_eq!(judge(line.as_bytes()), Some(spoken));
+        }
+    }
+
+    #[test]
+    fn other_protocols_and_requests_to_a_proxy_are_known_at_once() {
+        let openings: [&[u8]; 8] = [
+            b"\x16\x03\x01",
+            b"*1\r\n$4\r\nPING\r\n",
+            b"GET key\r\n",
+            b"\0\0\0\x08",
+            b"SSH-2.0-OpenSSH\r\n",
+            b"OPTIONS * RTSP/1.0\r\n",
+            b"GET http://a/ HTTP/1.1\r\n",
+            b"CONNECT a:443 HTTP/1.1\r\n",
+        ];
+        assert!(openings.iter().all(|opening| judge(opening) == Some(Spoken::Other)));
+    }
+}

@@ -1,0 +1,117 @@
+//! Makes a sidecar's config out of what the control plane has said.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use super::Pod;
+use super::knowledge::Knowledge;
+use crate::config::{
+    Address, Config, Discovered, File, KeySource, List, Listen, PodPort, PodPorts, Policy, Secret,
+    Service,
+};
+use crate::kube::KubeError;
+use crate::kube::pod::{self, Capture};
+use crate::kube::wire::{self, Endpoint, Entry};
+
+pub fn config(pod: &Pod, known: &Knowledge, is_stale: bool) -> Result<Config, KubeError> {
+    let wire::State { mesh, own, services, catalog, .. } = &known.state;
+    let mut config = Config::mesh_wide(&mesh.config, &own.name)?;
+
+    let policies =
+        own.policies.iter().map(|(name, spec)| Policy::read(spec).map(|read| (name, read)));
+    let mut policies = policies.collect::<Result<Vec<_>, _>>()?;
+    // The last has the last word, and one Service's strictness must not be undone by another.
+    policies.sort_by_key(|(_, policy)| policy.is_strict());
+    for (name, policy) in &policies {
+        policy.enforce_in(&mut config, name);
+    }
+
+    let is_wanted = |entry: &&Entry| known.wanted.contains(&entry.name) || entry.name == own.name;
+    for entry in catalog.iter().flatten().filter(is_wanted) {
+        let service = service(pod, entry, services.get(&entry.name), is_stale);
+        config.services.insert(entry.name.clone(), service);
+    }
+
+    if let Some(tls) = &mut config.tls {
+        tls.cert = File::of("tls.crt", &known.certificate.chain);
+        tls.key = File::of("tls.key", &known.key);
+        tls.ca = File::of("ca.crt", &mesh.roots);
+    }
+    if let Some(context) = &mut config.context {
+        let key = |text: &String| KeySource {
+            file: None,
+            env: None,
+            secret: Secret::new(text.as_bytes()),
+        };
+        context.keys = List(mesh.context_keys.iter().map(key).collect());
+    }
+    config.drain.delay = pod.settings.drain_delay.unwrap_or(config.drain.delay);
+    config.drain.timeout = pod.settings.drain_timeout.unwrap_or(config.drain.timeout);
+    open_ports(pod, own, &mut config);
+    Ok(config)
+}
+
+fn open_ports(pod: &Pod, own: &wire::Own, config: &mut Config) {
+    let has_v6 = UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
+    let any =
+        if has_v6 { IpAddr::from(Ipv6Addr::UNSPECIFIED) } else { Ipv4Addr::UNSPECIFIED.into() };
+    let port =
+        |own, app_port| PodPort { listen: Listen((any, own).into()), pod: pod.address, app_port };
+    let inbound = match &pod.settings.capture {
+        Capture::Transparent { .. } => vec![port(pod::INBOUND_PORT, None)],
+        Capture::Proxy { ports } => {
+            pod::forwarded(ports).map(|(own, app)| port(own, Some(app))).collect()
+        }
+    };
+    let outbound_v6 = has_v6.then_some(Listen((Ipv6Addr::LOCALHOST, pod::OUTBOUND_PORT).into()));
+    config.pod = Some(PodPorts { inbound, protocols: own.protocols.clone(), outbound_v6 });
+    config.admin.listen = Some(Listen::loopback(pod::ADMIN_PORT));
+    config.admin.probes = Some(Listen((any, pod::PROBES_PORT).into()));
+}
+
+fn service(pod: &Pod, entry: &Entry, state: Option<&wire::Service>, is_stale: bool) -> Service {
+    let policy = state.and_then(|state| state.policy.as_ref()).and_then(|spec| {
+        let newer = |error: &_| {
+            tracing::warn!(service = entry.name, %error, "ignoring a policy; this sidecar may be too old");
+        };
+        Policy::read(spec).inspect_err(newer).ok()
+    });
+    let mut service = policy.unwrap_or_default().outbound();
+    let mut discovered = Discovered {
+        uid: state.map(|state| state.uid.clone()).unwrap_or_default(),
+        unmeshed: Vec::new(),
+    };
+
+    // Behind one address, all must take the same kind of connection.
+    let are_alike = |all: &[Endpoint]| {
+        !entry.identities.is_empty() || all.iter().all(|one| one.identity.is_none())
+    };
+    let endpoints = state.and_then(|state| state.endpoints.as_deref());
+    let mut identities = Vec::new();
+    if let Some(endpoints) = endpoints.filter(|all| !(is_stale && are_alike(all))) {
+        let address = |endpoint: &Endpoint| Address::Ip(way_to(pod, endpoint));
+        service.endpoints = Some(List(endpoints.iter().map(address).collect()));
+        discovered.unmeshed =
+            endpoints.iter().filter(|one| one.identity.is_none()).map(address).collect();
+        identities.extend(endpoints.iter().filter_map(|one| one.identity.clone()));
+    } else if let Some(&ip) = entry.addresses.first() {
+        service.endpoints = Some(List(vec![Address::Ip((ip, entry.port).into())]));
+        identities.clone_from(&entry.identities);
+    }
+    identities.sort();
+    identities.dedup();
+
+    let is_headless = entry.addresses.is_empty();
+    if !discovered.unmeshed.is_empty() || (identities.is_empty() && !is_headless) {
+        service.send_context = Some(false);
+    }
+    service.identity = (!identities.is_empty()).then_some(List(identities));
+    Service { discovered: Some(discovered), ..service }
+}
+
+/// What the sidecar sends to its own pod's address would go straight to the app.
+fn way_to(pod: &Pod, endpoint: &Endpoint) -> SocketAddr {
+    let is_own = endpoint.identity.is_some()
+        && matches!(pod.settings.capture, Capture::Transparent { .. })
+        && pod.addresses.contains(&endpoint.address.ip());
+    if is_own { (pod::OWN_POD, endpoint.address.port()).into() } else { endpoint.address }
+}

@@ -1,0 +1,115 @@
+//! Tells the workers what is at an address, asking the control plane when it is new.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout};
+
+use super::catalog::Catalog;
+use super::link::Link;
+use crate::config::{Identity, Protocol};
+use crate::kube::wire::{HOST_PATH, Host};
+
+/// Short, since another pod may get the address.
+const HOST_KNOWN_FOR: Duration = Duration::from_secs(2);
+const MAX_HOSTS: usize = 4096;
+const MAX_WAITING: usize = 1024;
+/// The longest that a call waits for the control plane.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+
+pub type Introduction = (Arc<str>, oneshot::Sender<()>);
+type Lookup = (SocketAddr, oneshot::Sender<()>);
+
+pub struct Finder {
+    pub(super) catalog: ArcSwap<Catalog>,
+    /// While it is not, nothing waits for the control plane.
+    pub(super) is_in_touch: AtomicBool,
+    hosts: Mutex<HashMap<SocketAddr, (Instant, Host)>>,
+    introductions: mpsc::Sender<Introduction>,
+    lookups: mpsc::Sender<Lookup>,
+}
+
+#[derive(Default)]
+pub struct Place {
+    pub service: Option<Arc<str>>,
+    /// With none, each connection shows what it speaks.
+    pub protocol: Option<Protocol>,
+    /// As against a Service's address, behind which pods come and go.
+    pub is_one_host: bool,
+    /// Of that one host, if it has a sidecar.
+    pub identity: Option<Identity>,
+}
+
+impl Finder {
+    pub(super) fn new() -> (Arc<Self>, mpsc::Receiver<Introduction>, mpsc::Receiver<Lookup>) {
+        let (introductions, to_introduce) = mpsc::channel(MAX_WAITING);
+        let (lookups, to_look_up) = mpsc::channel(MAX_WAITING);
+        let (catalog, is_in_touch, hosts) = Default::default();
+        let finder = Self { catalog, is_in_touch, hosts, introductions, lookups };
+        (Arc::new(finder), to_introduce, to_look_up)
+    }
+
+    pub fn service_at(&self, (host, port): (&str, u16)) -> Option<Arc<str>> {
+        self.catalog.load().named(host, port)
+    }
+
+    pub async fn place_of(&self, address: SocketAddr) -> Place {
+        if let Some((name, protocol)) = self.catalog.load().at(address) {
+            return Place { service: Some(name), protocol, ..Place::default() };
+        }
+        let (done, looked_up) = oneshot::channel();
+        if self.needs_lookup(address) && self.lookups.try_send((address, done)).is_ok() {
+            let _ = timeout(PATIENCE, looked_up).await;
+        }
+        let host =
+            self.hosts.lock().get(&address).map(|(_, host)| host.clone()).unwrap_or_default();
+        let service = host.service.map(Into::into);
+        Place { service, protocol: None, is_one_host: true, identity: host.identity }
+    }
+
+    /// Returns when the config in force has the service.
+    pub async fn introduce(self: Arc<Self>, name: Arc<str>) {
+        let (done, in_force) = oneshot::channel();
+        if self.introductions.send((name, done)).await.is_ok() {
+            let _ = in_force.await;
+        }
+    }
+
+    pub(super) async fn look_up_hosts(
+        self: Arc<Self>,
+        mut lookups: mpsc::Receiver<Lookup>,
+        mut link: Link,
+    ) {
+        while let Some((address, done)) = lookups.recv().await {
+            if done.is_closed() || !self.needs_lookup(address) {
+                continue;
+            }
+            let mut answer = link.ask(HOST_PATH, &address, PATIENCE / 2).await;
+            if answer.is_err() {
+                // The replica at the other end of an idle connection may have gone.
+                answer = link.ask(HOST_PATH, &address, PATIENCE / 2).await;
+            }
+            let mut hosts = self.hosts.lock();
+            if hosts.len() == MAX_HOSTS && !hosts.contains_key(&address) {
+                let oldest = hosts.iter().min_by_key(|(_, (asked, _))| asked).map(|(one, _)| *one);
+                oldest.and_then(|oldest| hosts.remove(&oldest));
+            }
+            let known = hosts.remove(&address).map(|(_, host)| host);
+            hosts.insert(
+                address,
+                (Instant::now(), answer.ok().flatten().or(known).unwrap_or_default()),
+            );
+        }
+    }
+
+    fn needs_lookup(&self, address: SocketAddr) -> bool {
+        self.is_in_touch.load(Ordering::Relaxed)
+            && self.hosts.lock().get(&address).is_none_or(|(at, _)| at.elapsed() > HOST_KNOWN_FOR)
+    }
+}

@@ -1,0 +1,203 @@
+//! Asks the control plane for news, over and over, and turns each answer into a config.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use rcgen::{CertificateParams, KeyPair};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use super::catalog::Catalog;
+use super::finder::{self, Finder, Introduction};
+use super::knowledge::Knowledge;
+use super::link::Link;
+use super::{Desired, Pod, assemble};
+use crate::kube::wire::{self, Certificate, Question, State};
+use crate::kube::{KubeError, unix_time};
+use crate::telemetry::log::Throttle;
+use crate::telemetry::{Gauge, METRICS};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// After this long with no word, Kubernetes knows better than this sidecar where the pods are.
+const ENDPOINTS_GO_STALE: Duration = Duration::from_secs(15);
+/// One failure is only a replica that has gone.
+const FAILURES_OF_AN_OUTAGE: u32 = 3;
+
+pub struct Follower {
+    pod: Pod,
+    link: Link,
+    finder: Arc<Finder>,
+    outlet: mpsc::Sender<Desired>,
+    knowledge: Option<Knowledge>,
+    waiting: Vec<oneshot::Sender<()>>,
+    failures: u32,
+    next_try: Instant,
+    last_heard: Instant,
+    /// Whether the config last given had stale endpoints left out, if there was one.
+    was_stale: Option<bool>,
+    up: Arc<Gauge>,
+    expiry: Arc<Gauge>,
+}
+
+impl Follower {
+    pub fn new(pod: Pod, link: Link, finder: Arc<Finder>, outlet: mpsc::Sender<Desired>) -> Self {
+        let knowledge = Knowledge::recall();
+        link.trust(knowledge.as_ref().map_or("", |known| &known.state.mesh.roots));
+        Self {
+            pod,
+            link,
+            finder,
+            outlet,
+            knowledge,
+            waiting: Vec::new(),
+            failures: 0,
+            next_try: Instant::now(),
+            last_heard: Instant::now(),
+            was_stale: None,
+            up: METRICS.control_up.series(&[]),
+            expiry: METRICS.certificate_expiry_timestamp_seconds.series(&[]),
+        }
+    }
+
+    pub async fn run(mut self, mut introductions: mpsc::Receiver<Introduction>) {
+        loop {
+            // While calls wait, further ones queue, so that a stream of them starves none.
+            let is_free = self.waiting.is_empty();
+            let has_news = tokio::select! {
+                asked = self.ask() => self.note(asked),
+                Some(first) = introductions.recv(), if is_free => {
+                    let more = std::iter::from_fn(|| introductions.try_recv().ok());
+                    [first].into_iter().chain(more).for_each(|one| self.want(one));
+                    if self.failures < FAILURES_OF_AN_OUTAGE {
+                        continue;
+                    }
+                    true
+                }
+            };
+            let is_stale = self.failures > 0 && self.last_heard.elapsed() > ENDPOINTS_GO_STALE;
+            if has_news || !self.waiting.is_empty() || self.was_stale != Some(is_stale) {
+                self.give_config(is_stale).await;
+            }
+        }
+    }
+
+    fn want(&mut self, (name, done): Introduction) {
+        if let Some(known) =
+            self.knowledge.as_mut().filter(|known| known.wanted.len() < wire::MAX_SERVICES)
+        {
+            known.wanted.insert(name.to_string());
+            self.waiting.push(done);
+        }
+    }
+
+    /// Says whether anything has changed.
+    async fn ask(&mut self) -> Result<bool, KubeError> {
+        sleep_until(self.next_try).await;
+        let known = self.knowledge.as_ref();
+        let is_urgent = !self.waiting.is_empty() || self.failures > 0 || self.was_stale.is_none();
+        let question = Question {
+            services: known.map(|known| known.wanted.clone()).unwrap_or_default(),
+            seen: known.map(|known| known.state.digest).filter(|_| !is_urgent),
+            catalog_seen: known.map(|known| known.state.catalog_digest),
+        };
+        let patience = match question.seen {
+            _ if !self.waiting.is_empty() => finder::PATIENCE,
+            Some(_) => wire::HOLD + PATIENCE,
+            None => PATIENCE,
+        };
+        let news: Option<State> = self.link.ask(wire::STATE_PATH, &question, patience).await?;
+        let has_news = news.is_some();
+        if let Some(state) = news {
+            self.learn(state).await?;
+        }
+        let is_due = |known: &Knowledge| {
+            known.certificate.issuer != known.state.mesh.issuer
+                || known.certificate.renew_at <= unix_time()
+        };
+        if let Some(known) = self.knowledge.as_mut().filter(|known| is_due(known)) {
+            match new_certificate(&mut self.link).await {
+                Ok(renewed) => (known.certificate, known.key) = renewed,
+                Err(error) => tracing::warn!(%error, "cannot renew the certificate yet"),
+            }
+            return Ok(true);
+        }
+        Ok(has_news)
+    }
+
+    async fn learn(&mut self, mut state: State) -> Result<(), KubeError> {
+        self.link.trust(&state.mesh.roots);
+        if let Some(known) = &mut self.knowledge {
+            if let Some(catalog) = &state.catalog {
+                let names: BTreeSet<_> = catalog.iter().map(|entry| &entry.name).collect();
+                known.wanted.retain(|name| names.contains(name));
+            }
+            state.catalog = state.catalog.or(known.state.catalog.take());
+            known.state = state;
+        } else {
+            let (certificate, key) = new_certificate(&mut self.link).await?;
+            self.knowledge = Some(Knowledge { state, certificate, key, wanted: BTreeSet::new() });
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, asked: Result<bool, KubeError>) -> bool {
+        static THROTTLE: Throttle = Throttle::new();
+        let now = Instant::now();
+        match &asked {
+            Ok(_) => {
+                if self.failures >= FAILURES_OF_AN_OUTAGE {
+                    tracing::info!("the control plane answers again");
+                }
+                (self.failures, self.last_heard) = (0, now);
+            }
+            Err(error) => {
+                let pause = (FIRST_PAUSE * (1 << self.failures.min(8))).min(LONGEST_PAUSE);
+                self.next_try = now + pause.mul_f64(rand::random_range(0.5..1.0));
+                self.failures = self.failures.saturating_add(1);
+                if self.failures >= FAILURES_OF_AN_OUTAGE && THROTTLE.admit(now).is_some() {
+                    tracing::warn!(%error, "cannot reach the control plane");
+                }
+            }
+        }
+        let is_in_touch = self.failures < FAILURES_OF_AN_OUTAGE;
+        self.finder.is_in_touch.store(is_in_touch, Ordering::Relaxed);
+        self.up.set(is_in_touch.into());
+        asked.unwrap_or(false)
+    }
+
+    async fn give_config(&mut self, is_stale: bool) {
+        let waiting = std::mem::take(&mut self.waiting);
+        let Some(known) = &self.knowledge else { return };
+        self.was_stale = Some(is_stale);
+        let config = match assemble::config(&self.pod, known, is_stale) {
+            Ok(config) => config,
+            Err(error) => {
+                METRICS.config_rejected.set(1);
+                return tracing::error!(%error, "config rejected; the last good one stays in force");
+            }
+        };
+        let State { catalog, mesh, .. } = &known.state;
+        let entries = catalog.as_deref().unwrap_or_default();
+        self.finder
+            .catalog
+            .store(Catalog::new(entries, &self.pod.namespace, &mesh.cluster_domain).into());
+        self.expiry.set(known.certificate.expires_at.try_into().unwrap_or(i64::MAX));
+        // It is dropped only when the sidecar stops.
+        let _ = self.outlet.send(Desired { config, _waiting: waiting }).await;
+        if let Err(error) = known.save() {
+            tracing::warn!(%error, "cannot save the state, so a restart will need the control plane");
+        }
+    }
+}
+
+/// The key never leaves the pod.
+async fn new_certificate(link: &mut Link) -> Result<(Certificate, String), KubeError> {
+    let key = KeyPair::generate()?;
+    let request = CertificateParams::default().serialize_request(&key)?.pem()?;
+    let certificate = link.ask(wire::CERTIFICATE_PATH, &request, PATIENCE).await?;
+    Ok((certificate.ok_or("no certificate came")?, key.serialize_pem()))
+}

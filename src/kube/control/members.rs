@@ -1,0 +1,60 @@
+//! The pods that have a sidecar.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use super::Settings;
+use super::watch::Pod;
+use crate::config::Identity;
+use crate::kube::wire::Endpoint;
+
+pub struct Members {
+    by_uid: HashMap<String, Member>,
+    by_address: HashMap<IpAddr, String>,
+}
+
+pub struct Member {
+    pub pod: Arc<Pod>,
+    pub identity: Identity,
+}
+
+impl Members {
+    pub fn new(mut pods: Vec<Arc<Pod>>, settings: &Settings) -> Self {
+        let mut members = Self { by_uid: HashMap::new(), by_address: HashMap::new() };
+        // An address may have gone to a newer pod before the last one's record has.
+        pods.sort_by(|a, b| a.metadata.creation_timestamp.cmp(&b.metadata.creation_timestamp));
+        for pod in pods.into_iter().filter(|pod| pod.spec.sidecar.is_some()) {
+            let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+            let identity = settings.identity(namespace, &pod.spec.service_account_name);
+            let Some((uid, identity)) = pod.metadata.uid.clone().zip(identity) else { continue };
+            let status = pod
+                .status
+                .iter()
+                .filter(|status| !matches!(&*status.phase, "Succeeded" | "Failed"));
+            let addresses = status
+                .flat_map(|status| &status.addresses)
+                .filter_map(|own| own.ip.parse::<IpAddr>().ok());
+            members.by_address.extend(addresses.map(|ip| (ip, uid.clone())));
+            members.by_uid.insert(uid, Member { pod, identity });
+        }
+        members
+    }
+
+    pub fn get(&self, uid: &str) -> Option<&Member> {
+        self.by_uid.get(uid)
+    }
+
+    /// How a sidecar reaches an app's address. `uid` is its pod's, if that is known.
+    pub fn endpoint(&self, address: SocketAddr, uid: Option<&str>) -> Endpoint {
+        let uid = uid.or_else(|| self.by_address.get(&address.ip()).map(String::as_str));
+        let meshed = uid.and_then(|uid| self.get(uid)).and_then(|member| {
+            let port = member.pod.spec.sidecar.as_ref()?.door_to(address.port())?;
+            Some(Endpoint {
+                address: (address.ip(), port).into(),
+                identity: Some(member.identity.clone()),
+            })
+        });
+        meshed.unwrap_or(Endpoint { address, identity: None })
+    }
+}

@@ -1,0 +1,123 @@
+//! Which spec of each `ServicePolicy` is in force, and the status that says so.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kube::api::{DynamicObject, Patch, PatchParams};
+use kube::runtime::reflector::ObjectRef;
+use kube::{Api, ResourceExt};
+use serde_json::{Value as Json, json};
+
+use super::watch::{Watched, policy_resource};
+use super::{Control, lost_race};
+use crate::config::{Config, Policy};
+use crate::kube::KubeError;
+use crate::telemetry::{Gauge, METRICS};
+
+/// By namespace and name.
+pub type Verdicts = HashMap<(String, String), Rc<Verdict>>;
+
+pub struct Policies {
+    verdicts: RefCell<Rc<Verdicts>>,
+    counts: [Arc<Gauge>; 2],
+}
+
+pub struct Verdict {
+    object: Arc<DynamicObject>,
+    refusal: Option<String>,
+    /// A spec that got past the webhook, or that the mesh has outgrown, leaves the last good one.
+    pub in_force: Option<(Json, Policy)>,
+}
+
+impl Policies {
+    pub fn new() -> Self {
+        let count = |accepted| METRICS.control_policies.series(&[("accepted", accepted)]);
+        Self { verdicts: RefCell::default(), counts: ["true", "false"].map(count) }
+    }
+
+    pub fn judge(&self, watched: &Watched, mesh_wide: &Config) -> Rc<Verdicts> {
+        let known = self.verdicts.take();
+        let verdict = |object: Arc<DynamicObject>| {
+            let key = (object.namespace().unwrap_or_default(), object.name_any());
+            let same = known.get(&key).filter(|own| Arc::ptr_eq(&own.object, &object)).cloned();
+            (key, same.unwrap_or_else(|| Rc::new(Verdict::on(object, mesh_wide))))
+        };
+        let verdicts: Rc<Verdicts> =
+            Rc::new(watched.policies.state().into_iter().map(verdict).collect());
+        let refused = verdicts.values().filter(|verdict| verdict.refusal.is_some()).count();
+        for (gauge, count) in self.counts.iter().zip([verdicts.len() - refused, refused]) {
+            gauge.set(count.try_into().unwrap_or(i64::MAX));
+        }
+        self.verdicts.replace(Rc::clone(&verdicts));
+        verdicts
+    }
+
+    pub async fn report(control: &Control) -> Result<(), KubeError> {
+        let mut failure = Ok(());
+        let verdicts = control.policies.judge(&control.watched, &control.settings.mesh_wide);
+        for ((namespace, name), verdict) in verdicts.iter() {
+            let has_service =
+                control.watched.services.get(&ObjectRef::new(name).within(namespace)).is_some();
+            let (status, old) = (verdict.status(has_service), &verdict.object.data["status"]);
+            if ["conditions", "inForce"].iter().all(|key| status[key] == old[key]) {
+                continue;
+            }
+            let patch = json!({ "metadata": { "resourceVersion": verdict.object.resource_version() }, "status": status });
+            let api = Api::<DynamicObject>::namespaced_with(
+                control.client.clone(),
+                namespace,
+                &policy_resource(),
+            );
+            failure = failure.and(lost_race(
+                api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await,
+            ));
+        }
+        Ok(failure?)
+    }
+}
+
+impl Verdict {
+    fn on(object: Arc<DynamicObject>, mesh_wide: &Config) -> Self {
+        let spec = &object.data["spec"];
+        let last_good = || {
+            let spec = serde_json::from_str(object.data["status"]["inForce"].as_str()?).ok()?;
+            Policy::read(&spec).ok().map(|policy| (spec, policy))
+        };
+        let (in_force, refusal) = match Policy::checked(spec, mesh_wide) {
+            Ok(policy) => (Some((spec.clone(), policy)), None),
+            Err(violation) => (last_good(), Some(violation.to_string())),
+        };
+        Self { object, refusal, in_force }
+    }
+
+    fn status(&self, has_service: bool) -> Json {
+        let old = self.object.data["status"]["conditions"].as_array();
+        let condition = |kind: &str, failure: Option<(&str, &str)>| {
+            let status = if failure.is_some() { "False" } else { "True" };
+            let (reason, message) = failure.unwrap_or((kind, ""));
+            let same = old
+                .into_iter()
+                .flatten()
+                .find(|own| own["type"] == kind && own["status"] == status);
+            let now = || format!("{:.0}", jiff::Timestamp::now()).into();
+            json!({
+                "type": kind,
+                "status": status,
+                "reason": reason,
+                "message": message,
+                "observedGeneration": self.object.metadata.generation,
+                "lastTransitionTime": same.map_or_else(now, |own| own["lastTransitionTime"].clone()),
+            })
+        };
+        let no_service = ("NoService", "there is no Service of this name in this namespace");
+        json!({
+            "conditions": [
+                condition("Accepted", self.refusal.as_deref().map(|why| ("Invalid", why))),
+                condition("Attached", (!has_service).then_some(no_service)),
+            ],
+            "inForce": self.in_force.as_ref().map(|(spec, _)| spec.to_string()),
+        })
+    }
+}

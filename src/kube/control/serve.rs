@@ -1,0 +1,98 @@
+//! The control plane's three ports.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use serde::de::DeserializeOwned;
+use tokio::task::spawn_local;
+use tokio::time::Instant;
+
+use super::{Control, admission, sidecars};
+use crate::http::server::{self, Handler};
+use crate::http::{Dialect, Problem, ProxyError, Request, Response, page};
+use crate::kube::KubeError;
+use crate::kube::pod::{CONTROL_PORT, PROBES_PORT};
+use crate::net::{self, Connections, Guard, Stream, Task};
+use crate::telemetry::METRICS;
+
+const WEBHOOK_PORT: u16 = 6475;
+const BODY_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+struct Port {
+    control: Rc<Control>,
+    number: u16,
+}
+
+pub fn start(
+    control: &Rc<Control>,
+    connections: &Arc<Connections>,
+) -> Result<Vec<Task>, KubeError> {
+    let listen = |number| {
+        let socket = net::bind((Ipv6Addr::UNSPECIFIED, number).into())
+            .or_else(|_| net::bind((Ipv4Addr::UNSPECIFIED, number).into()))
+            .map_err(|error| format!("cannot listen on port {number}: {error}"))?;
+        let (port, connections) =
+            (Port { control: Rc::clone(control), number }, Arc::clone(connections));
+        Ok(Task::spawn(async move {
+            let _ = net::accept_until_closing(socket, &connections.enter(None), |accepted| {
+                if let Ok((socket, peer)) = accepted {
+                    spawn_local(
+                        port.clone().serve(Stream::tcp(socket), connections.enter(Some(peer))),
+                    );
+                }
+            })
+            .await;
+        }))
+    };
+    [PROBES_PORT, CONTROL_PORT, WEBHOOK_PORT].into_iter().map(listen).collect()
+}
+
+impl Port {
+    async fn serve(self, mut stream: Stream, guard: Guard) {
+        if self.number != PROBES_PORT {
+            let Some(secrets) = self.control.secrets() else { return };
+            let tls = if self.number == WEBHOOK_PORT {
+                &secrets.for_webhook
+            } else {
+                &secrets.for_sidecars
+            };
+            let Ok(secured) = Box::pin(tls.accept(stream)).await else { return };
+            stream = secured;
+        }
+        guard.run(server::serve(stream, self, &guard)).await;
+    }
+}
+
+impl Handler for Port {
+    async fn handle(self: Rc<Self>, request: Request, _now: Instant) -> Response {
+        let outcome = match (self.number, request.uri().path()) {
+            (CONTROL_PORT, _) => sidecars::answer(&self.control, request).await,
+            (WEBHOOK_PORT, _) => admission::answer(&self.control.settings, request).await,
+            (_, "/readyz") if !self.control.is_ready() => Err(Problem::unavailable("starting")),
+            (_, "/readyz" | "/healthz") => Ok(page::ok(page::TEXT, "ok\n")),
+            (_, "/metrics") => Ok(METRICS.page(request.headers())),
+            _ => Err(no_such_page()),
+        };
+        outcome.unwrap_or_else(|problem| problem.respond(Dialect::Http))
+    }
+}
+
+pub fn no_such_page() -> Problem {
+    Problem::refusal(StatusCode::NOT_FOUND, "no such page")
+}
+
+pub async fn read_json<T: DeserializeOwned>(
+    request: &mut Request,
+    max_bytes: usize,
+) -> Result<T, Problem> {
+    let body = request.body_mut().read_ahead(max_bytes, Instant::now() + BODY_PATIENCE).await?;
+    let body = body.ok_or_else(|| {
+        Problem::refusal(StatusCode::PAYLOAD_TOO_LARGE, "the body is too large or too slow")
+    })?;
+    serde_json::from_slice(&body)
+        .map_err(|_| Problem::new(ProxyError::BadRequest, "the body is not the JSON expected"))
+}

@@ -1,0 +1,133 @@
+//! What a pod's annotations ask of its sidecar.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde_json::{Value as Json, json};
+
+use crate::config::{Fault, Span, suggest};
+use crate::kube::capture::Exclusions;
+
+const PREFIX: &str = "nearside.io/";
+const NAMES: [&str; 11] = [
+    "inject",
+    "capture",
+    "cpu-request",
+    "cpu-limit",
+    "memory-request",
+    "memory-limit",
+    "exclude-inbound-ports",
+    "exclude-outbound-ports",
+    "exclude-outbound-cidrs",
+    "drain-delay",
+    "drain-timeout",
+];
+const MAX_EXCLUSIONS: usize = 256;
+
+pub struct Choices {
+    pub is_proxy: bool,
+    pub resources: Json,
+    pub exclusions: Exclusions,
+    pub drain_delay: Option<Span>,
+    pub drain_timeout: Option<Span>,
+}
+
+impl Choices {
+    pub fn read(defaults: &BTreeMap<String, String>, own: &Json) -> Result<Self, Fault> {
+        let mut choices = Self {
+            is_proxy: false,
+            resources: json!({
+                "requests": { "cpu": "20m", "memory": "32Mi" },
+                "limits": { "memory": "256Mi" },
+            }),
+            exclusions: Exclusions::default(),
+            drain_delay: None,
+            drain_timeout: None,
+        };
+        let text = |value: &Json| value.as_str().map_or(value.to_string(), str::to_owned);
+        let own = own.as_object().into_iter().flatten().map(|(key, value)| (key, text(value)));
+        for (key, value) in defaults.iter().map(|(key, value)| (key, value.clone())).chain(own) {
+            let Some(name) = key.strip_prefix(PREFIX) else { continue };
+            choices.set(name, value.trim()).map_err(|fault| Fault {
+                cause: format!("the annotation `{}`: {}", key.escape_debug(), fault.cause),
+                ..fault
+            })?;
+        }
+        for kind in ["cpu", "memory"] {
+            let [request, limit] = ["requests", "limits"]
+                .map(|side| choices.resources[side][kind].as_str().and_then(amount));
+            if request.zip(limit).is_some_and(|(request, limit)| request > limit) {
+                let cause = format!(
+                    "the annotation `{PREFIX}{kind}-limit` is less than `{PREFIX}{kind}-request`"
+                );
+                return Err(Fault::new(cause, "set both"));
+            }
+        }
+        Ok(choices)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), Fault> {
+        let bad = |hint: &str| Fault::new(format!("`{}` is not valid", value.escape_debug()), hint);
+        let ports = || {
+            let port = |text: &str| text.parse().ok().filter(|port| *port != 0);
+            each(value, port).ok_or_else(|| bad("list up to 256 ports, like `5432,6379`"))
+        };
+        match name {
+            "inject" => {}
+            "capture" if matches!(value, "transparent" | "proxy") => {
+                self.is_proxy = value == "proxy"
+            }
+            "capture" => return Err(bad("write `transparent` or `proxy`")),
+            "cpu-request" | "cpu-limit" | "memory-request" | "memory-limit" => {
+                let (kind, side) = name.split_once('-').unwrap_or_default();
+                // `128m` is an eighth of a byte.
+                let least = if kind == "cpu" { 0.001 } else { 1e6 };
+                let hint = if kind == "cpu" {
+                    "write it like `100m` or `1`"
+                } else {
+                    "write it like `128Mi`"
+                };
+                amount(value).filter(|amount| *amount >= least).ok_or_else(|| bad(hint))?;
+                self.resources[format!("{side}s")][kind] = value.into();
+            }
+            "exclude-inbound-ports" => self.exclusions.inbound_ports = ports()?,
+            "exclude-outbound-ports" => self.exclusions.outbound_ports = ports()?,
+            "exclude-outbound-cidrs" => {
+                let network =
+                    |text: &str| text.parse().ok().or(text.parse::<IpAddr>().ok().map(IpNet::from));
+                self.exclusions.outbound_networks = each(value, network)
+                    .ok_or_else(|| bad("list up to 256, like `10.0.0.0/8,fd00::/8`"))?;
+            }
+            "drain-delay" => self.drain_delay = Some(value.parse()?),
+            "drain-timeout" => self.drain_timeout = Some(value.parse()?),
+            _ => return Err(Fault::new("there is none of that name", suggest(name, &NAMES))),
+        }
+        Ok(())
+    }
+}
+
+fn each<T>(list: &str, read: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
+    let all: Option<Vec<_>> =
+        list.split(',').map(str::trim).filter(|one| !one.is_empty()).map(read).collect();
+    all.filter(|all| all.len() <= MAX_EXCLUSIONS)
+}
+
+/// Of a Kubernetes quantity.
+fn amount(text: &str) -> Option<f64> {
+    let (number, unit) = text.split_at(
+        text.find(|sign: char| !sign.is_ascii_digit() && sign != '.').unwrap_or(text.len()),
+    );
+    let factor = match unit {
+        "m" => 1e-3,
+        "" => 1.0,
+        "k" => 1e3,
+        "M" => 1e6,
+        "G" => 1e9,
+        "Ki" => 1024.0,
+        "Mi" => 1024_f64.powi(2),
+        "Gi" => 1024_f64.powi(3),
+        _ => return None,
+    };
+    Some(number.parse::<f64>().ok()? * factor)
+}

@@ -1,0 +1,106 @@
+//! What a sidecar and the control plane say to each other, as JSON over HTTPS.
+//!
+//! Both ignore keys that they do not know, since a rollout runs two versions side by side.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use crate::config::{Identity, Protocol};
+
+/// Takes a `Question`. Gives a `State` once it differs from the one seen, or 204 after `HOLD`.
+pub const STATE_PATH: &str = "/v1/state";
+/// Takes a signing request in PEM, and gives a `Certificate`.
+pub const CERTIFICATE_PATH: &str = "/v1/certificate";
+/// Takes an address, and gives a `Host`.
+pub const HOST_PATH: &str = "/v1/host";
+
+pub const HOLD: Duration = Duration::from_secs(10);
+pub const MAX_SERVICES: usize = 4096;
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Question {
+    /// Those that the app has called.
+    pub services: BTreeSet<String>,
+    pub seen: Option<u64>,
+    pub catalog_seen: Option<u64>,
+}
+
+/// All that one sidecar needs. It has no `Debug`, since it holds keys.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct State {
+    pub digest: u64,
+    pub mesh: Mesh,
+    pub own: Own,
+    pub services: BTreeMap<String, Service>,
+    pub catalog_digest: u64,
+    /// Left out when the sidecar has it.
+    pub catalog: Option<Vec<Entry>>,
+}
+
+#[derive(Clone, Default, Hash, Deserialize, Serialize)]
+pub struct Mesh {
+    pub config: Json,
+    pub cluster_domain: String,
+    pub roots: String,
+    /// Changes when certificates are to be renewed early.
+    pub issuer: u64,
+    /// The first seals.
+    pub context_keys: Vec<String>,
+}
+
+#[derive(Clone, Hash, Deserialize, Serialize)]
+pub struct Own {
+    pub name: String,
+    /// Of the Services that select the pod, by name.
+    pub policies: BTreeMap<String, Json>,
+    pub protocols: BTreeMap<u16, Protocol>,
+}
+
+/// One port of a Service. Every sidecar knows of all, so that it can call one unaided.
+#[derive(Clone, Hash, Deserialize, Serialize)]
+pub struct Entry {
+    pub name: String,
+    /// `service.namespace`.
+    pub host: String,
+    pub port: u16,
+    /// None for a headless Service.
+    pub addresses: Vec<IpAddr>,
+    pub protocol: Option<Protocol>,
+    /// Empty unless every endpoint takes mutual TLS on the Service's own target port.
+    pub identities: Vec<Identity>,
+}
+
+#[derive(Clone, Hash, Deserialize, Serialize)]
+pub struct Service {
+    pub uid: String,
+    pub policy: Option<Json>,
+    /// Absent when it is for Kubernetes to choose the endpoint.
+    pub endpoints: Option<Vec<Endpoint>>,
+}
+
+#[derive(Clone, Hash, Deserialize, Serialize)]
+pub struct Endpoint {
+    pub address: SocketAddr,
+    /// Absent for one with no sidecar.
+    pub identity: Option<Identity>,
+}
+
+/// What is at an address that is no Service's.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Host {
+    pub identity: Option<Identity>,
+    /// The headless Service that it is an endpoint of.
+    pub service: Option<String>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Certificate {
+    pub chain: String,
+    pub issuer: u64,
+    pub renew_at: u64,
+    pub expires_at: u64,
+}

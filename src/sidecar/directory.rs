@@ -1,0 +1,202 @@
+//! Which service a call is for, and where it goes.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use http::header::PROXY_AUTHORIZATION;
+use http::uri::Scheme;
+use http::{Method, StatusCode, Version};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::port::Heading;
+use super::reaching::Reaching;
+use super::services::{Call, Route, Service};
+use crate::config::{self, Address, Config, Identity, Unlisted};
+use crate::http::{Problem, ProxyError, Request, fields, target};
+use crate::kube::Finder;
+use crate::net::Ends;
+use crate::net::tls::{Connector, TlsError};
+use crate::upstream::{Destination, Discovery};
+
+const MAX_CONNECTORS: usize = 1024;
+
+pub struct Directory {
+    /// A service's name is one of its hosts.
+    by_host: HashMap<String, Arc<Service>>,
+    caller: config::Caller,
+    allows_unlisted: bool,
+    /// Stands for every host that is not listed.
+    pub unlisted: Service,
+    /// Set in Kubernetes.
+    finder: Option<Arc<Finder>>,
+    tls: Option<config::Tls>,
+    /// For calls to single pods.
+    connectors: Mutex<HashMap<Identity, Arc<Connector>>>,
+}
+
+impl Directory {
+    /// A route whose answers would be the same as under `previous` keeps its cache entries.
+    pub fn new(
+        config: &Config,
+        finder: Option<Arc<Finder>>,
+        previous: Option<&Self>,
+    ) -> Result<Self, TlsError> {
+        let own_name = config.name.as_deref().unwrap_or_default();
+        let keeps_callers = previous.is_some_and(|old| old.caller.names_alike(&config.caller));
+        let discovery = Discovery::new(config.dns.as_ref());
+        let mut by_host = HashMap::default();
+        for (name, service) in &config.services {
+            let old = previous.and_then(|old| old.find(name)).filter(|old| *old.name == **name);
+            let own = service.or(&config.service_defaults);
+            let reaching =
+                Reaching::new(name, &own, config, &discovery, old.map(|old| &old.reaching))?;
+            let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
+            let built = Arc::new(Service::new(own_name, name, own, reaching, old));
+            by_host.extend(service.host_names(name).map(|host| (host, Arc::clone(&built))));
+        }
+        let outbound = config.outbound.as_ref();
+        Ok(Self {
+            by_host,
+            caller: config.caller.clone(),
+            allows_unlisted: outbound.is_some_and(|on| on.unlisted == Unlisted::Pass),
+            unlisted: Service::bare(own_name, ""),
+            finder,
+            tls: config.tls.clone(),
+            connectors: Mutex::default(),
+        })
+    }
+
+    pub fn tidy(&self, now: Instant) {
+        let all = self.by_host.values().filter_map(|service| service.reaching.endpoints.as_ref());
+        all.for_each(|endpoints| endpoints.tidy(now));
+    }
+
+    pub fn find(&self, host: &str) -> Option<&Arc<Service>> {
+        let host = host.strip_suffix('.').unwrap_or(host);
+        self.by_host.get(host).or_else(|| self.by_host.get(&host.to_ascii_lowercase()))
+    }
+
+    pub fn cached_services(&self) -> BTreeSet<Arc<str>> {
+        let cached = self.by_host.values().filter(|service| service.has_cache);
+        cached.map(|service| Arc::clone(&service.name)).collect()
+    }
+
+    /// For a connection that was captured. Its service is in the next directory at the latest.
+    pub async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
+        let finder = self.finder.as_ref()?;
+        let address = ends()?.original?;
+        let place = finder.place_of(address).await;
+        if let Some(name) = place.service.clone().filter(|name| self.find(name).is_none()) {
+            Arc::clone(finder).introduce(name).await;
+        }
+        Some(Heading { address, place })
+    }
+
+    /// Set for the first call that names a Kubernetes Service.
+    pub fn introduction(&self, request: &Request) -> Option<impl Future<Output = ()> + use<>> {
+        let finder = self.finder.as_ref()?;
+        let name = finder.service_at(target::host_and_port(request)?)?;
+        self.find(&name).is_none().then(|| Arc::clone(finder).introduce(name))
+    }
+
+    /// Also readies the request for its origin. `only` is the service that owns the port.
+    pub fn route<'a>(
+        &'a self,
+        request: &mut Request,
+        only: Option<&'a Service>,
+        heading: Option<&Heading>,
+    ) -> Result<Call<'a>, Problem> {
+        refuse_unservable(request, only.is_some() || heading.is_some())?;
+        target::address_to_origin(request);
+        if heading.is_none() {
+            fields::remove_where(request.headers_mut(), |name| name == PROXY_AUTHORIZATION);
+        }
+        let asked = target::host_and_port(request);
+        if let Some(heading) = heading {
+            // A Host header can pick a service of the config, though never one of the cluster.
+            let is_outside = heading.place.is_one_host && heading.place.identity.is_none();
+            if !(is_outside && asked.and_then(|(host, _)| self.configured(host)).is_some()) {
+                let service = self.captured(heading)?;
+                let route = service.route(request);
+                return Ok(Call { service, route, destination: self.towards(heading, route)? });
+            }
+        }
+        let service = only.or_else(|| self.named(asked?)).map_or_else(|| self.other(), Ok)?;
+        let route = service.route(request);
+        let destination = Destination::new(&route.terms, asked).ok_or_else(no_host)?;
+        Ok(Call { service, route, destination })
+    }
+
+    pub fn tunnel(&self, heading: Option<&Heading>) -> Result<Destination, Problem> {
+        let heading = heading.ok_or_else(no_host)?;
+        self.towards(heading, &self.captured(heading)?.other_calls)
+    }
+
+    fn named(&self, (host, port): (&str, u16)) -> Option<&Service> {
+        let discovered = self.finder.as_ref().and_then(|finder| finder.service_at((host, port)));
+        discovered.map_or_else(|| self.configured(host), |name| self.find(&name).map(Arc::as_ref))
+    }
+
+    fn configured(&self, host: &str) -> Option<&Service> {
+        self.find(host).map(Arc::as_ref).filter(|service| !service.is_discovered())
+    }
+
+    fn captured(&self, Heading { place, .. }: &Heading) -> Result<&Service, Problem> {
+        let is_unmeshed_pod = place.is_one_host && place.identity.is_none();
+        let service = place.service.as_ref().and_then(|name| self.find(name));
+        match service.filter(|service| !(service.sends_context && is_unmeshed_pod)) {
+            Some(service) => Ok(service),
+            None if place.identity.is_some() => Ok(&self.unlisted),
+            None => self.other(),
+        }
+    }
+
+    fn other(&self) -> Result<&Service, Problem> {
+        let detail = "the host is not in `services`, and `outbound.unlisted` is `deny`";
+        let denied = || Problem::new(ProxyError::Denied, detail);
+        self.allows_unlisted.then_some(&self.unlisted).ok_or_else(denied)
+    }
+
+    fn towards(&self, heading: &Heading, route: &Route) -> Result<Destination, Problem> {
+        if let Some(listed) = Destination::new(&route.terms, None) {
+            return Ok(listed);
+        }
+        let tls = heading.place.identity.as_ref().map(|one| self.connector(one)).transpose()?;
+        Ok(Destination::Pod(Address::Ip(heading.address), Arc::clone(&route.terms), tls))
+    }
+
+    fn connector(&self, identity: &Identity) -> Result<Arc<Connector>, Problem> {
+        let mut connectors = self.connectors.lock();
+        if let Some(known) = connectors.get(identity) {
+            return Ok(Arc::clone(known));
+        }
+        let wanted = std::slice::from_ref(identity);
+        let made = self.tls.as_ref().and_then(|own| Connector::mesh(own, wanted).ok());
+        let no_certificate =
+            || Problem::new(ProxyError::TlsAlert, "this sidecar has no certificate");
+        let made = Arc::new(made.ok_or_else(no_certificate)?);
+        if connectors.len() < MAX_CONNECTORS {
+            connectors.insert(identity.clone(), Arc::clone(&made));
+        }
+        Ok(made)
+    }
+}
+
+fn no_host() -> Problem {
+    Problem::new(ProxyError::BadRequest, "the call names no valid host and port")
+}
+
+fn refuse_unservable(request: &Request, is_own_port: bool) -> Result<(), Problem> {
+    if is_own_port && request.method() == Method::CONNECT {
+        return Err(Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, "this port is not a proxy"));
+    }
+    // Sending it on would put in plain text what the app meant to be encrypted.
+    let is_plain = request.uri().scheme().is_none_or(|scheme| *scheme == Scheme::HTTP);
+    if !is_plain && request.version() != Version::HTTP_2 {
+        let detail = "only http:// URLs can be sent to this proxy; use CONNECT for https://";
+        return Err(Problem::new(ProxyError::BadRequest, detail));
+    }
+    Ok(())
+}

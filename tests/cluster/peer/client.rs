@@ -1,0 +1,133 @@
+//! Clients that never retry.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Uri};
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+const CONNECTIONS: usize = 4;
+const LONGEST_LOAD: Duration = Duration::from_mins(10);
+
+struct Client {
+    url: Uri,
+    proxy: Option<Uri>,
+    connection: Option<SendRequest<Full<Bytes>>>,
+}
+
+impl Client {
+    fn new(url: &str) -> Self {
+        let proxy = std::env::var("http_proxy").ok().map(|proxy| proxy.parse().unwrap());
+        Self { url: url.parse().unwrap(), proxy, connection: None }
+    }
+
+    async fn send(&mut self, headers: &[&str], body: &str) -> Result<Value, Failure> {
+        let mut connection = if let Some(open) = self.connection.take() {
+            open
+        } else {
+            let server = self.proxy.as_ref().unwrap_or(&self.url);
+            let host = server.host().unwrap().trim_matches(['[', ']']);
+            let socket = TcpStream::connect((host, server.port_u16().unwrap_or(80))).await?;
+            socket.set_nodelay(true)?;
+            let (sender, driver) = http1::handshake(TokioIo::new(socket)).await?;
+            tokio::spawn(driver);
+            sender
+        };
+        let target =
+            if self.proxy.is_some() { self.url.to_string() } else { self.url.path().to_owned() };
+        let mut request =
+            Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(target);
+        request = request.header("host", self.url.authority().unwrap().as_str());
+        for (name, value) in headers.iter().filter_map(|line| line.split_once(':')) {
+            request = request.header(name, value);
+        }
+        connection.ready().await?;
+        let (head, body) =
+            connection.send_request(request.body(body.to_owned().into())?).await?.into_parts();
+        let body = body.collect().await?.to_bytes();
+        let header = |name| head.headers.get(name).map(|value| value.to_str().unwrap());
+        self.connection = (header("connection") != Some("close")).then_some(connection);
+        let body =
+            serde_json::from_slice(&body).unwrap_or_else(|_| json!(String::from_utf8_lossy(&body)));
+        Ok(json!({ "status": head.status.as_u16(), "cache": header("cache-status"), "body": body }))
+    }
+}
+
+pub async fn get(url: &str, headers: &[&str]) -> Result<Value, Failure> {
+    timeout(Duration::from_secs(20), Client::new(url).send(headers, "")).await?
+}
+
+/// GETs and POSTs in turn on keep-alive connections, until standard input ends.
+pub async fn load(url: &str) -> Value {
+    static IS_OVER: AtomicBool = AtomicBool::new(false);
+    std::thread::spawn(|| {
+        std::io::stdin().lines().count();
+        IS_OVER.store(true, Ordering::Relaxed);
+    });
+    let began = Instant::now();
+    let one = async |_| {
+        let (mut client, mut sent, mut failures) = (Client::new(url), 0, Vec::new());
+        while !IS_OVER.load(Ordering::Relaxed) && began.elapsed() < LONGEST_LOAD {
+            sent += 1;
+            let body = if sent % 2 == 0 { sent.to_string() } else { String::new() };
+            match timeout(Duration::from_secs(20), client.send(&[], &body)).await {
+                Ok(Ok(answer)) if answer["status"] == 200 && answer["body"]["echo"] == body => {}
+                other => failures.push(format!("after {:?}: {other:?}", began.elapsed())),
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+        (sent, failures)
+    };
+    println!("started");
+    let all = futures_util::future::join_all((0..CONNECTIONS).map(one)).await;
+    let failures: Vec<_> = all.iter().flat_map(|own| &own.1).take(20).collect();
+    json!({ "sent": all.iter().map(|own| own.0).sum::<u64>(), "failures": failures })
+}
+
+/// What a server says first, and the least time that it took in five tries.
+pub async fn greeting(address: &str) -> Value {
+    let (mut said, mut least) = (String::new(), Duration::MAX);
+    for _ in 0..5 {
+        let mut socket = TcpStream::connect(address).await.unwrap();
+        let began = Instant::now();
+        said.clear();
+        let _ = socket.read_to_string(&mut said).await;
+        least = least.min(began.elapsed());
+    }
+    json!({ "said": said, "ms": least.as_millis() })
+}
+
+/// Why the certificate is refused, which shows whose it is: the app's own is self-signed.
+pub async fn over_tls(address: &str) -> Value {
+    let config =
+        rustls::ClientConfig::builder().with_root_certificates(rustls::RootCertStore::empty());
+    let connector = tokio_rustls::TlsConnector::from(Arc::new(config.with_no_client_auth()));
+    let socket = TcpStream::connect(address).await.unwrap();
+    json!(connector.connect("peer".try_into().unwrap(), socket).await.unwrap_err().to_string())
+}
+
+/// The status line of a request that comes long after its connection, as a pool's does.
+pub async fn after_silence(address: &str, path: &str) -> Value {
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    sleep(Duration::from_secs(1)).await;
+    socket
+        .write_all(
+            format!("GET {path} HTTP/1.1\r\nhost: a\r\nconnection: close\r\n\r\n").as_bytes(),
+        )
+        .await
+        .unwrap();
+    let mut answer = String::new();
+    socket.read_to_string(&mut answer).await.unwrap();
+    json!(answer)
+}

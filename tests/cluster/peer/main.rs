@@ -1,0 +1,21 @@
+//! The apps and clients that the cluster tests run in pods.
+#![allow(deprecated, reason = "ring is the only provider in the tree")]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
+
+mod client;
+mod server;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["serve"] => server::serve(None).await,
+        ["serve", last_call] => server::serve(Some(last_call)).await,
+        ["get", url, ref headers @ ..] => println!("{}", client::get(url, headers).await.unwrap()),
+        ["load", url] => println!("{}", client::load(url).await),
+        ["greeting", address] => println!("{}", client::greeting(address).await),
+        ["tls", address] => println!("{}", client::over_tls(address).await),
+        ["hesitate", address, path] => println!("{}", client::after_silence(address, path).await),
+        _ => panic!("unknown command"),
+    }
+}

@@ -1,0 +1,117 @@
+//! `ServicePolicy` objects, from admission to the calls that they save.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::support::{Namespace, eventually, image, object, pod, policy, service, with};
+
+pub fn condition(here: &Namespace, name: &str, kind: &str) -> Value {
+    let all = here.read(&format!("servicepolicy {name}"))["status"]["conditions"].take();
+    all.as_array()
+        .into_iter()
+        .flatten()
+        .find(|own| own["type"] == kind)
+        .cloned()
+        .unwrap_or_default()
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn the_demo_goes_from_eight_calls_to_three() {
+    let here = Namespace::new("demo").with_callers();
+    let apps = include_str!("../../deploy/demo/apps.yaml")
+        .replace("nearside:0.1.0", &image("NEARSIDE_IMAGE"));
+    here.try_apply("", &apps).unwrap();
+    here.await_pods();
+    here.await_status("plain", "http://api/dashboard", 200);
+    let inside_calls = || -> u64 {
+        let of = |name| {
+            here.get("plain", &format!("http://{name}/calls"))["body"]["inside_calls"]
+                .as_u64()
+                .unwrap()
+        };
+        ["users", "customers", "deals", "contacts", "activities"].map(of).iter().sum()
+    };
+    let one_request = |customer: &str| {
+        let before = inside_calls();
+        let answer = here.get("plain", &format!("http://api/dashboard x-customer-id:{customer}"));
+        assert_eq!(answer["body"]["sections"][2]["customer"]["id"], customer);
+        inside_calls() - before
+    };
+    assert_eq!(one_request("acme"), 8);
+
+    here.try_apply("", include_str!("../../deploy/demo/policies.yaml")).unwrap();
+    eventually("saving", || one_request("acme") == 3);
+    assert_eq!(one_request("globex"), 5);
+    assert_eq!(one_request("globex"), 3);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_bad_policy_is_refused_in_the_words_of_check_and_a_good_one_has_conditions() {
+    let here = Namespace::new("admission");
+    let refusal = |spec| here.try_apply("", &policy("web", &spec).to_string()).unwrap_err();
+    let route = |cache| json!({ "routes": [{ "match": "GET /a", "cache": cache }] });
+
+    assert!(
+        refusal(route(json!({ "tll": "5s" })))
+            .contains("spec.routes[0].cache.tll: unknown key `tll` (did you mean `ttl`?)")
+    );
+    assert!(refusal(route(json!({ "ttl": 5 }))).contains("`5` has no unit (write `5s` or `5ms`)"));
+    assert!(refusal(json!({ "hosts": ["web.other"] })).contains("unknown key `hosts`"));
+    assert!(here.kubectl("explain servicepolicy.spec.retry").contains("budget"));
+
+    here.apply(&[policy("web", &route(json!({ "ttl": "5s" })))]);
+    eventually("status", || condition(&here, "web", "Accepted")["status"] == "True");
+    assert_eq!(condition(&here, "web", "Attached")["reason"], "NoService");
+    here.apply(&[service("web")]);
+    eventually("status", || condition(&here, "web", "Attached")["status"] == "True");
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn changes_of_policy_and_endpoints_reach_a_caller_within_two_seconds() {
+    let here = Namespace::alone("changes").with_callers();
+    here.apply(&[
+        pod("other", &json!({})),
+        with(service("web"), &json!({ "spec": { "selector": null } })),
+    ]);
+    here.await_pods();
+    let send_to = |pod| {
+        here.apply(&[slice("web", &[here.read(&format!("pod {pod}"))["status"]["podIP"].take()])])
+    };
+    // A policy of the same name elsewhere says nothing about this Service.
+    let elsewhere = with(
+        policy("web", &json!({ "timeout": "1ms" })),
+        &json!({ "metadata": { "namespace": "default" } }),
+    );
+    crate::support::try_run("kubectl apply -f -", &elsewhere.to_string()).unwrap();
+    send_to("plain");
+    here.await_status("meshed", "http://web/slow", 200);
+
+    send_to("other");
+    let took =
+        eventually("new endpoint", || here.get("meshed", "http://web/")["body"]["pod"] == "other");
+    assert!(took < Duration::from_secs(2), "{took:?}");
+    assert_eq!(here.get("meshed", "http://web/")["body"]["peer"], here.identity());
+
+    here.apply(&[policy("web", &json!({ "timeout": "1ms" }))]);
+    let took = here.await_status("meshed", "http://web/slow", 504);
+    assert!(took < Duration::from_secs(2), "{took:?}");
+    crate::support::run("kubectl delete servicepolicy web -n default");
+}
+
+pub fn slice(service: &str, addresses: &[Value]) -> Value {
+    object(
+        "discovery.k8s.io/v1",
+        "EndpointSlice",
+        service,
+        &json!({
+            "metadata": { "labels": { "kubernetes.io/service-name": service } },
+            "addressType": "IPv4",
+            "ports": [{ "name": "web", "port": 8080 }],
+            "endpoints": addresses.iter().map(|address| json!({ "addresses": [address] })).collect::<Value>(),
+        }),
+    )
+}
