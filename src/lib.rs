@@ -21,6 +21,7 @@ mod deny;
 mod events;
 mod limit;
 mod shed;
+mod survey;
 mod upstream;
 
 mod cluster;

@@ -1,9 +1,10 @@
 //! Talks to a running sidecar's admin port.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use http::StatusCode;
 use http::header::HOST;
+use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -13,7 +14,8 @@ use crate::config::Address;
 use crate::http::{Body, Request};
 use crate::upstream::{Client, Destination};
 
-const MAX_ANSWER_BYTES: usize = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AdminError {
@@ -31,13 +33,30 @@ pub enum AdminError {
 
 /// Asks for a change, and reads the JSON that comes back.
 pub async fn post<T: DeserializeOwned>(admin: &Address, target: &str) -> Result<T, AdminError> {
+    ask(admin, Method::POST, target, None).await
+}
+
+pub async fn get<T: DeserializeOwned>(admin: &Address, target: &str) -> Result<T, AdminError> {
+    ask(admin, Method::GET, target, Some(PATIENCE)).await
+}
+
+async fn ask<T: DeserializeOwned>(
+    admin: &Address,
+    method: Method,
+    target: &str,
+    patience: Option<Duration>,
+) -> Result<T, AdminError> {
     let unexpected = |why: &dyn ToString| AdminError::Unexpected(admin.clone(), why.to_string());
-    let request = http::Request::post(target).header(HOST, "localhost").header(INTENT, "1");
+    let request = http::Request::builder()
+        .method(method)
+        .uri(target)
+        .header(HOST, "localhost")
+        .header(INTENT, "1");
     let request = request.body(Body::Empty).map_err(|error| unexpected(&error))?;
     let response = Client::new(Arc::default())
         .send(
             &Destination::Asked(admin.clone(), Arc::default()),
-            None,
+            patience,
             Request::new(request),
             Instant::now(),
         )

@@ -1,21 +1,29 @@
 //! The admin and probe ports.
 
+mod advice;
 pub mod client;
+mod figures;
+mod page;
 mod purge;
 mod status;
+mod top;
 
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use http::header::{ALLOW, CACHE_CONTROL, X_CONTENT_TYPE_OPTIONS};
+use http::header::{ACCEPT, ALLOW, CACHE_CONTROL, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 use tokio::time::Instant;
 
-pub use self::status::{Drained, Purged, Status};
+pub use self::advice::Advice;
+pub use self::figures::Figures;
+use self::page::Asset;
+pub use self::status::{Current, Drained, Purged, Status};
+pub use self::top::Top;
 use crate::http::page::{JSON, TEXT, json, ok};
 use crate::http::server::Handler;
-use crate::http::{Dialect, Outcome, Problem, ProxyError, Request, Response, target};
+use crate::http::{Dialect, Outcome, Problem, ProxyError, Request, Response, fields, target};
 use crate::kube::{DRAINED_PATH, PROBE_PATH};
 use crate::telemetry::METRICS;
 
@@ -42,11 +50,15 @@ enum Page {
     Drained,
     Probe,
     Config,
+    Figures,
+    Observations,
+    Advice,
+    Asset(&'static Asset),
     Purge,
     Drain,
 }
 
-const PAGES: [(Method, &str, Access, Page); 9] = [
+const PAGES: [(Method, &str, Access, Page); 15] = [
     (Method::GET, "/", Access::Probes, Page::Index),
     (Method::GET, "/healthz", Access::Probes, Page::Health),
     (Method::GET, "/readyz", Access::Probes, Page::Ready),
@@ -54,6 +66,12 @@ const PAGES: [(Method, &str, Access, Page); 9] = [
     (Method::GET, DRAINED_PATH, Access::Probes, Page::Drained),
     (Method::GET, PROBE_PATH, Access::Probes, Page::Probe),
     (Method::GET, "/config", Access::Full, Page::Config),
+    (Method::GET, "/status", Access::Full, Page::Figures),
+    (Method::GET, "/observations", Access::Full, Page::Observations),
+    (Method::GET, "/advice", Access::Full, Page::Advice),
+    (Method::GET, "/page.css", Access::Full, Page::Asset(&page::STYLE)),
+    (Method::GET, "/page.js", Access::Full, Page::Asset(&page::PAGE)),
+    (Method::GET, "/draw.js", Access::Full, Page::Asset(&page::DRAW)),
     (Method::POST, "/purge", Access::Full, Page::Purge),
     (Method::POST, "/drain", Access::Full, Page::Drain),
 ];
@@ -103,8 +121,26 @@ impl Admin {
     async fn show(&self, page: Page, request: &Request) -> Outcome {
         let query = request.uri().query().unwrap_or_default();
         Ok(match page {
+            Page::Index
+                if self.access == Access::Full
+                    && fields::lists(request.headers(), &ACCEPT, "text/html") =>
+            {
+                page::INDEX.respond()
+            }
+            Page::Asset(asset) => asset.respond(),
+            Page::Figures => json(&self.status.figures()),
+            Page::Observations => json(&self.status.view()?),
+            Page::Advice => {
+                let view = self.status.view()?;
+                let is_in_cluster = self.status.config().pod.is_some();
+                let advice = Advice::new(vec![view]);
+                ok(TEXT, if is_in_cluster { advice.as_policies() } else { advice.as_config() })
+            }
             Page::Index => {
-                let lines = self.pages().map(|(method, path, _)| format!("{method} {path}\n"));
+                let lines = self
+                    .pages()
+                    .filter(|page| !matches!(page.2, Page::Asset(_)))
+                    .map(|(method, path, _)| format!("{method} {path}\n"));
                 ok(TEXT, lines.collect::<Vec<_>>().concat())
             }
             Page::Health => ok(TEXT, "ok\n"),

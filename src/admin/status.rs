@@ -1,30 +1,51 @@
 //! What the admin port shows of the running sidecar, and what it can ask of it.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use arc_swap::{ArcSwap, ArcSwapOption};
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, SetOnce};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
+use super::figures::Figures;
 use crate::cache::{Cache, Selection};
 use crate::config::Config;
+use crate::http::{Problem, ProxyError};
 use crate::kube::Probes;
+use crate::limit::Limits;
+use crate::survey::Survey;
+use crate::survey::view::View;
+use crate::telemetry::METRICS;
+use crate::upstream::Endpoints;
+
+const MAX_OFFENDERS: usize = 10;
 
 /// The kubelet starts the hooks of the app and of the sidecar at about the same time.
 const DRAIN_BEGINS_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Status {
-    config: ArcSwap<Config>,
-    cache: ArcSwapOption<Cache>,
+    current: ArcSwapOption<Current>,
+    reload_error: Mutex<Option<String>>,
+    started: OnceLock<Instant>,
     is_draining: AtomicBool,
     drain_wanted: Notify,
     drained: SetOnce<Drained>,
     /// Set in a pod.
     pub(super) probes: Option<Arc<Probes>>,
+}
+
+/// What is in force.
+pub struct Current {
+    pub config: Arc<Config>,
+    pub cache: Arc<Cache>,
+    pub limits: Arc<Limits>,
+    pub endpoints: BTreeMap<String, Arc<Endpoints>>,
+    pub survey: Option<Arc<Survey>>,
 }
 
 /// How the drain of the inbound side ended.
@@ -49,16 +70,48 @@ impl Status {
     }
 
     pub fn config(&self) -> Arc<Config> {
-        self.config.load_full()
+        self.current.load().as_ref().map(|own| Arc::clone(&own.config)).unwrap_or_default()
     }
 
-    pub fn set_current(&self, config: Arc<Config>, cache: Arc<Cache>) {
-        self.config.store(config);
-        self.cache.store(Some(cache));
+    pub fn set_current(&self, current: Current) {
+        self.started.get_or_init(Instant::now);
+        self.current.store(Some(current.into()));
+    }
+
+    pub fn set_reload_error(&self, error: Option<String>) {
+        METRICS.config_rejected.set(error.is_some().into());
+        *self.reload_error.lock() = error;
+    }
+
+    pub(super) fn figures(&self) -> Figures {
+        let (config, current, now) = (self.config(), self.current.load_full(), Instant::now());
+        let endpoints = current.iter().flat_map(|own| &own.endpoints);
+        Figures {
+            name: config.name.clone().unwrap_or_default(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            mode: config.mode,
+            is_draining: !self.is_ready(),
+            seconds: self.started.get().map_or(0.0, |at| at.elapsed().as_secs_f64()),
+            reload_error: self.reload_error.lock().clone(),
+            most_limited: current
+                .iter()
+                .flat_map(|own| own.limits.offenders())
+                .take(MAX_OFFENDERS)
+                .collect(),
+            endpoints: endpoints.map(|(name, own)| (name.clone(), own.states(now))).collect(),
+            ..Figures::of_metrics(&METRICS.text())
+        }
+    }
+
+    pub(super) fn view(&self) -> Result<View, Problem> {
+        let survey = self.current.load().as_ref().and_then(|own| own.survey.clone());
+        let detail =
+            "this sidecar is not observing: set `mode: observe`, and let some traffic pass";
+        Ok(survey.ok_or_else(|| Problem::new(ProxyError::BadRequest, detail))?.view(&self.config()))
     }
 
     pub(super) async fn purge(&self, selection: &Selection) -> Purged {
-        let cache = self.cache.load_full();
+        let cache = self.current.load().as_ref().map(|own| Arc::clone(&own.cache));
         let purged = cache.as_ref().map_or(0, |cache| cache.purge(selection));
         match cache.as_deref().and_then(Cache::announcer) {
             Some(announcer) => Purged { purged, shared: Some(announcer.flush().await) },

@@ -3,6 +3,7 @@
 mod bulk;
 mod items;
 mod plan;
+mod shadow;
 mod window;
 
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub struct Batcher {
     plan: Plan,
     sharing: Sharing,
     state: Mutex<State>,
+    shadow: shadow::Shadow,
     batched: Arc<Counter>,
     single: Arc<Counter>,
     fallen_back: Arc<Counter>,
@@ -83,6 +85,7 @@ impl Batcher {
             plan: Plan::new(route, config),
             sharing: Sharing::new(route.share, &route.key_headers),
             state: Mutex::default(),
+            shadow: shadow::Shadow::default(),
             batched: count("batched"),
             single: count("single"),
             fallen_back: count("fallback"),

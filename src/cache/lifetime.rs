@@ -37,6 +37,13 @@ pub enum Freshness {
     Expired,
 }
 
+impl Freshness {
+    /// Without waiting for the origin.
+    pub fn is_servable(self) -> bool {
+        matches!(self, Self::Fresh | Self::Aging | Self::Revalidate)
+    }
+}
+
 impl Lifetime {
     /// For an answer that goes to those who are waiting, and no further.
     pub fn none(received: Instant) -> Self {

@@ -15,6 +15,7 @@ mod purge;
 mod read;
 mod revalidate;
 mod rules;
+mod shadow;
 mod status;
 mod store;
 #[cfg(test)]

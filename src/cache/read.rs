@@ -96,8 +96,7 @@ impl Read<'_> {
 
     fn may_serve(&self, entry: &Entry, now: Instant) -> Option<Freshness> {
         let freshness = entry.freshness(&self.wish, now);
-        matches!(freshness, Freshness::Fresh | Freshness::Aging | Freshness::Revalidate)
-            .then_some(freshness)
+        freshness.is_servable().then_some(freshness)
     }
 
     fn serve<N: Next>(

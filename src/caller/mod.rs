@@ -13,7 +13,7 @@ use http::{HeaderMap, HeaderName, Version};
 use http_body_util::BodyExt;
 
 use self::token::Tokens;
-use crate::config::{self, Peer, Peers, Source};
+use crate::config::{self, Mode, Peer, Peers, Source};
 use crate::http::fields::NEARSIDE_PEER;
 use crate::http::{Body, Caller, Problem, Request, fields};
 use crate::telemetry::Direction;
@@ -41,19 +41,32 @@ impl Identifier {
         })
     }
 
-    /// Names the caller, and removes what a peer that may not name one has said.
+    /// Names the caller. Only `enforce` refuses anyone, or removes what a peer may not say.
     pub async fn identify(
         self: &Arc<Self>,
         request: &mut Request,
         peer: Peer<'_>,
-        direction: Direction,
+        (direction, mode): (Direction, Mode),
     ) -> Result<Caller, Problem> {
-        if self.is_off {
+        if self.is_off || mode == Mode::Bypass {
             return Ok(Caller::default());
         }
+        match self.read(request, peer, direction, mode == Mode::Enforce).await {
+            Err(_) if mode == Mode::Observe => Ok(Caller::default()),
+            named => named,
+        }
+    }
+
+    async fn read(
+        self: &Arc<Self>,
+        request: &mut Request,
+        peer: Peer<'_>,
+        direction: Direction,
+        removes: bool,
+    ) -> Result<Caller, Problem> {
         let is_own_app = direction == Direction::Outbound && peer.is_among(&[Peers::Loopback]);
         let is_believed = is_own_app || peer.is_among(&self.config.trust.identity);
-        if !is_believed {
+        if !is_believed && removes {
             let this = Arc::clone(self);
             let is_statement =
                 move |name: &HeaderName| this.headers.iter().any(|own| look_alike(own, name));

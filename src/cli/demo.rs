@@ -15,6 +15,9 @@ pub struct Demo {
     /// Leave the system running, and print commands to try on it
     #[arg(long)]
     serve: bool,
+    /// With `--serve`: give the sidecars no policy, and have them observe, to try `advise`
+    #[arg(long, requires = "serve")]
+    observe: bool,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
@@ -60,7 +63,7 @@ impl Demo {
             return Ok(ExitCode::SUCCESS);
         }
         if self.serve {
-            let (serving, _running) = demo::serve(self.otlp.as_ref())?;
+            let (serving, _running) = demo::serve(self.observe, self.otlp.as_ref())?;
             self.show(&serving)?;
             return std::future::pending().await;
         }

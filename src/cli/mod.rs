@@ -1,5 +1,6 @@
 //! The command line, one file for each command.
 
+mod advise;
 mod capture;
 mod check;
 #[cfg(feature = "control")]
@@ -11,6 +12,7 @@ mod inject;
 mod purge;
 mod run;
 mod schema;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -34,6 +36,8 @@ enum Command {
     Run(run::Run),
     Check(check::Check),
     Schema(schema::Schema),
+    Top(top::Top),
+    Advise(advise::Advise),
     Purge(purge::Purge),
     Drain(drain::Drain),
     Inject(inject::Inject),
@@ -64,6 +68,8 @@ pub fn main() -> ExitCode {
         Command::Run(run) => run.execute(),
         Command::Check(check) => check.execute(),
         Command::Schema(schema) => schema.execute(),
+        Command::Top(top) => top.execute(),
+        Command::Advise(advise) => advise.execute(),
         Command::Purge(purge) => purge.execute(),
         Command::Drain(drain) => drain.execute(),
         Command::Inject(inject) => inject.execute(),

@@ -9,6 +9,7 @@ mod file;
 mod json;
 mod jwks;
 mod load;
+mod mode;
 mod otel;
 mod pattern;
 mod peers;

@@ -51,6 +51,8 @@ pub struct Discovered {
     pub uid: String,
     /// Endpoints that have no sidecar.
     pub unmeshed: Vec<Address>,
+    /// As it was written, for advice to build on.
+    pub policy: Json,
 }
 
 impl Config {

@@ -8,7 +8,7 @@ use super::document::Document;
 use super::error::{ConfigError, Fault};
 use super::json::{self, Variables};
 use super::validate::{self, Violation};
-use super::{Config, Deny, Jwks, Policy, Service, TlsMode, text};
+use super::{Config, Deny, Jwks, Policy, PolicyInbound, Service, TlsMode, text};
 
 impl Policy {
     pub const KIND: &str = "ServicePolicy";
@@ -16,7 +16,15 @@ impl Policy {
     pub const VERSION: &str = "v1";
 
     pub fn read(spec: &Json) -> Result<Self, Violation> {
-        json::settings(spec, Variables::Literal).map_err(|violation| violation.under("spec", 0))
+        let mut policy: Self = json::settings(spec, Variables::Literal)
+            .map_err(|violation| violation.under("spec", 0))?;
+        let PolicyInbound { deny, limits, routes, .. } = &mut policy.inbound;
+        let modes = (deny.0.iter_mut().map(|own| &mut own.mode))
+            .chain(limits.0.iter_mut().map(|own| &mut own.mode))
+            .chain(routes.0.iter_mut().map(|own| &mut own.mode))
+            .chain(policy.routes.iter_mut().flat_map(|all| &mut all.0).map(|own| &mut own.mode));
+        modes.for_each(|own| *own = own.or(policy.mode));
+        Ok(policy)
     }
 
     /// Valid only if it is so in a sidecar that starts from `mesh_wide`.

@@ -48,6 +48,8 @@ pub struct Call<'a> {
     context: &'a Context,
     scope: Arc<Scope>,
     service: ServiceId,
+    /// Whether the app forwarded the token of a request that it is serving.
+    pub is_in_request: bool,
 }
 
 impl Context {
@@ -81,13 +83,14 @@ impl Context {
     pub fn enter(&self, request: &mut Request, service: ServiceId, now: Instant) -> Call<'_> {
         let headers = request.headers_mut();
         let scope = trace::leave(headers).and_then(|token| self.scopes.find(token));
+        let is_in_request = scope.is_some();
         let scope = scope.unwrap_or_else(|| {
             let deadline = deadline::stated(headers, now);
             Arc::new(Scope::new(Carried::default(), deadline, Knowledge::default()))
         });
         self.codec.read_into(&mut scope.knowledge(), headers);
         remove_mesh_headers(headers);
-        Call { context: self, scope, service }
+        Call { context: self, scope, service, is_in_request }
     }
 }
 

@@ -14,8 +14,8 @@ use crate::config;
 use crate::http::fields::{self, CACHE_STATUS};
 use crate::http::reuse::{self, Demand};
 use crate::http::{
-    Body, Caller, Key, Origin, Outcome, Problem, Remedy, Request, Response, Sharing, Stored,
-    Variant,
+    Body, Caller, Fingerprint, Key, Origin, Outcome, Problem, Remedy, Request, Response, Sharing,
+    Stored, Variant,
 };
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
@@ -81,20 +81,54 @@ impl Call<'_> {
             response
         } else {
             policy.misses.inc();
-            let stamp = {
-                let mut knowledge = self.scope.knowledge();
-                // Whatever the service says now, a refusal included, replaces what it said before.
-                knowledge.forget(key.digest, request.headers());
-                knowledge.marks.of(self.service)
-            };
-            let asked = request.headers().clone();
-            let mut response = fetch(request).await?;
-            if let Some(answer) = whole_answer(key, &asked, &mut response).await? {
-                self.remember(policy, key, stamp, answer);
-            }
-            response
+            self.learn(policy, key, request, fetch).await?
         };
         self.show(response.headers_mut());
+        Ok(response)
+    }
+
+    /// Fetches every time, and counts what `look_up` would have done. Facts still travel, so that
+    /// the sidecars further down can count too.
+    pub async fn observe<F: Future<Output = Outcome>>(
+        &self,
+        policy: &Propagation,
+        key: Key,
+        mut request: Request,
+        fetch: impl FnOnce(Request) -> F,
+    ) -> Outcome {
+        let demand = Demand::of(&request);
+        let known =
+            (demand == Demand::Any).then(|| self.recall(policy, key, request.headers())).flatten();
+        match known.map(Response::into_body) {
+            Some(Body::Stored(answer)) => {
+                request.hints_mut().is_spared = true;
+                let mut outcome = fetch(request).await;
+                policy.calls.compare(Remedy::Context, Fingerprint::of(&answer), &mut outcome);
+                outcome
+            }
+            _ if demand == Demand::Bypass => fetch(request).await,
+            _ => self.learn(policy, key, request, fetch).await,
+        }
+    }
+
+    async fn learn<F: Future<Output = Outcome>>(
+        &self,
+        policy: &Propagation,
+        key: Key,
+        request: Request,
+        fetch: impl FnOnce(Request) -> F,
+    ) -> Outcome {
+        let stamp = {
+            let mut knowledge = self.scope.knowledge();
+            // Whatever the service says now, a refusal included, replaces what it said before.
+            knowledge.forget(key.digest, request.headers());
+            knowledge.marks.of(self.service)
+        };
+        let asked = request.headers().clone();
+        let mut response = fetch(request).await?;
+        if let Some(answer) = whole_answer(key, &asked, &mut response).await? {
+            self.remember(policy, key, stamp, answer);
+        }
         Ok(response)
     }
 

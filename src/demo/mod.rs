@@ -61,9 +61,10 @@ pub async fn measure(duration: Duration, otlp: Option<&Url>) -> Result<Report, D
     Ok(Report::new(runs, batching, flood, events, drain))
 }
 
-/// Starts the system with everything on. It runs until the result is dropped.
-pub fn serve(otlp: Option<&Url>) -> Result<(Serving, impl Sized), DemoError> {
-    let system = System::start(Mesh::ContextAndCache, Capacity::Limited, otlp)?;
+/// Starts the system with everything on, or only observing. It runs until the result is dropped.
+pub fn serve(observes: bool, otlp: Option<&Url>) -> Result<(Serving, impl Sized), DemoError> {
+    let mesh = if observes { Mesh::Observing } else { Mesh::ContextAndCache };
+    let system = System::start(mesh, Capacity::Limited, otlp)?;
     let limited = scenes::limited_sidecar(&system)?;
-    Ok((Serving::new(&system, &limited), (limited, system)))
+    Ok((Serving::new(&system, &limited, observes), (limited, system)))
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::SERVICES;
 use super::apps::{Capacity, LOOKUPS_A_SECOND};
 use super::child::Sidecar;
 use super::events::{self, Events};
@@ -159,16 +160,18 @@ pub struct Serving {
     admins: Vec<SocketAddr>,
     limited: SocketAddr,
     configs: PathBuf,
+    observes: bool,
 }
 
 impl Serving {
-    pub(super) fn new(system: &System, limited: &Sidecar) -> Self {
+    pub(super) fn new(system: &System, limited: &Sidecar, observes: bool) -> Self {
         Self {
             api: system.entrance,
             api_admin: system.sidecars.last().map(|api| api.admin),
             admins: system.sidecars.iter().chain([limited]).map(|one| one.admin).collect(),
             limited: limited.inbound,
             configs: system.directory.path().to_owned(),
+            observes,
         }
     }
 }
@@ -177,10 +180,12 @@ impl fmt::Display for Serving {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { api, api_admin, limited, configs, .. } = self;
         let caller = "-H 'x-customer-id: 1' -H 'x-user-id: 7'";
-        writeln!(
-            f,
-            "{PICTURE}\nIt is running with context, cache and batching. Ctrl-C stops it.\n"
-        )?;
+        let how = if self.observes {
+            "in observe mode, with no policy"
+        } else {
+            "with context, cache and batching"
+        };
+        writeln!(f, "{PICTURE}\nIt is running {how}. Ctrl-C stops it.\n")?;
         writeln!(f, "# One outside request, then the count of inside calls so far")?;
         writeln!(f, "curl {caller} http://{api}/dashboard\ncurl http://{api}/calls\n")?;
         writeln!(f, "# Fifty lookups at once\ncurl {caller} http://{api}/team\n")?;
@@ -188,7 +193,21 @@ impl fmt::Display for Serving {
         writeln!(f, "# A port that allows each customer {LIMIT}")?;
         writeln!(f, "wrk -t1 -c8 -d2s {caller} http://{limited}/customers/1\n")?;
         if let Some(admin) = api_admin {
-            writeln!(f, "# What the sidecar of `api` did\ncurl http://{admin}/metrics\n")?;
+            writeln!(f, "# What the sidecar of `api` did; http://{admin}/ shows it in a browser")?;
+            writeln!(f, "nearside top --admin {admin}\n")?;
+        }
+        if self.observes {
+            let flags: Vec<_> = self
+                .admins
+                .iter()
+                .take(SERVICES.len())
+                .map(|own| format!("--admin {own}"))
+                .collect();
+            writeln!(
+                f,
+                "# After some load: what to turn on\nnearside advise {}\n",
+                flags.join(" ")
+            )?;
         }
         write!(f, "The sidecars' configs are in {}, and reload when edited.", configs.display())
     }

@@ -20,6 +20,8 @@ pub const SERVICES: [&str; 6] = ["customers", "users", "deals", "contacts", "act
 #[serde(rename_all = "snake_case")]
 pub enum Mesh {
     None,
+    /// With no policy.
+    Observing,
     Context,
     ContextAndCache,
 }
@@ -28,6 +30,7 @@ impl Mesh {
     pub fn name(self) -> &'static str {
         match self {
             Self::None => "no mesh",
+            Self::Observing => "observing",
             Self::Context => "context",
             Self::ContextAndCache => "context + cache",
         }
@@ -44,6 +47,7 @@ impl Mesh {
             format!("routes:\n      - match: GET /{service}/{{id}}\n        share: customer");
         let propagate = "\n        propagate: { ttl: 10s }";
         match (service, self) {
+            (_, Self::Observing) => String::new(),
             ("customers", Self::ContextAndCache) => route + propagate + CACHE,
             ("customers", _) => route + propagate,
             ("users", Self::ContextAndCache) => route + CACHE + BATCH,
@@ -85,6 +89,9 @@ impl System {
             format!("\ntelemetry:\n  otlp: {{ endpoint: {endpoint}, delay: 200ms }}\n")
         };
         let mut config = otlp.map(traces).unwrap_or_default();
+        if mesh == Mesh::Observing {
+            config += "mode: observe\n";
+        }
         config += "\ncontext:\n  keys: [{ file: mesh.key }]\n\nservices:\n";
         for name in SERVICES {
             let app = App::start(name, capacity, Arc::clone(&inside_calls))?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::StatusCode;
 
 pub use self::size::SizeCap;
-use crate::config::{self, Peer, Readings};
+use crate::config::{self, Mode, Peer, Readings};
 use crate::http::{Problem, ProxyError, Request};
 use crate::telemetry::{Counter, METRICS};
 
@@ -21,40 +21,51 @@ struct Rule {
 
 impl Rules {
     pub fn new(config: &[config::Deny]) -> Self {
-        Self(config.iter().zip(1..).map(|(rule, place)| Rule::new(rule, place)).collect())
+        Self(config.iter().map(Rule::new).collect())
     }
 
     /// Gives the cap that a body of unknown length must still be held to.
     pub fn judge(
         &self,
-        request: &Request,
+        request: &mut Request,
         client: Peer<'_>,
     ) -> Result<Option<SizeCap<'_>>, Problem> {
-        let path = &Readings::of(request.method(), request.uri().path());
-        let mut tightest: Option<SizeCap<'_>> = None;
-        for rule in self.0.iter().filter(|rule| rule.concerns(client) && rule.fits(request, path)) {
-            let Some(max) = rule.config.max_body else { return Err(rule.refuse()) };
-            match http_body::Body::size_hint(request.body()).exact() {
-                Some(size) if size > max.0 => return Err(rule.refuse()),
-                None if tightest.as_ref().is_none_or(|cap| max.bytes() < cap.bytes) => {
-                    tightest = Some(SizeCap { rule, bytes: max.bytes() });
+        if self.0.is_empty() {
+            return Ok(None);
+        }
+        let path = Readings::of(request.method(), request.uri().path());
+        let (mut tightest, mut watching): (Option<SizeCap<'_>>, _) = (None, Vec::new());
+        for rule in self.0.iter().filter(|rule| rule.concerns(client) && rule.fits(request, &path))
+        {
+            match (rule.config.max_body, http_body::Body::size_hint(request.body()).exact()) {
+                (Some(max), Some(size)) if size <= max.0 => {}
+                (Some(max), None) if rule.is_observed() => {
+                    watching.push(SizeCap { rule, bytes: max.bytes() });
                 }
-                _ => {}
+                (Some(max), None) => {
+                    tightest.take_if(|cap| max.bytes() < cap.bytes);
+                    tightest.get_or_insert(SizeCap { rule, bytes: max.bytes() });
+                }
+                _ => rule.apply()?,
             }
+        }
+        for cap in watching {
+            cap.observe(request.body_mut());
         }
         Ok(tightest)
     }
 
     /// On a port that is not HTTP, the rules that are only about peers apply.
     pub fn judge_connection(&self, peer: Peer<'_>) -> Result<(), Problem> {
-        let mut rules = self.0.iter().filter(|rule| rule.config.is_about_peers());
-        rules.find(|rule| rule.concerns(peer)).map_or(Ok(()), |rule| Err(rule.refuse()))
+        let mut rules =
+            self.0.iter().filter(|rule| rule.config.is_about_peers() && rule.concerns(peer));
+        rules.try_for_each(Rule::apply)
     }
 }
 
 impl Rule {
-    fn new(config: &config::Deny, place: usize) -> Self {
-        let name = config.name.clone().unwrap_or_else(|| place.to_string());
+    fn new(config: &config::Deny) -> Self {
+        let name = config.name.clone().unwrap_or_default();
         let refusal = match config.max_body {
             Some(max) => {
                 let detail =
@@ -63,7 +74,7 @@ impl Rule {
             }
             None => Problem::new(ProxyError::Denied, format!("denied by the rule `{name}`")),
         };
-        let refusals = METRICS.deny_refusals.series(&[("rule", &name)]);
+        let refusals = METRICS.refusals("deny", &name, config.mode);
         Self { config: config.clone(), refusal: refusal.by("deny", &name), refusals }
     }
 
@@ -82,6 +93,15 @@ impl Rule {
         };
         path.is_within(&self.config.patterns, &self.config.except)
             && self.config.headers.iter().all(has)
+    }
+
+    fn is_observed(&self) -> bool {
+        self.config.mode == Some(Mode::Observe)
+    }
+
+    fn apply(&self) -> Result<(), Problem> {
+        let refusal = self.refuse();
+        if self.is_observed() { Ok(()) } else { Err(refusal) }
     }
 
     fn refuse(&self) -> Problem {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
 use super::Rule;
-use crate::http::{Body, BodyError, Dialect, Outcome, Problem, ProxyError, Request};
+use crate::http::{Body, BodyError, Dialect, Outcome, Problem, Request};
 
 /// A body is held back this far and this long, so that the app sees nothing of one that is refused.
 const HOLD_BYTES: usize = 1 << 20;
@@ -49,14 +50,25 @@ impl SizeCap<'_> {
         if is_exceeded.get() { Err(self.rule.refuse()) } else { outcome }
     }
 
+    /// Only counts a body that passes the cap.
+    pub(super) fn observe(&self, body: &mut Body) {
+        let (mut left, refusals) = (Some(self.bytes), Arc::clone(&self.rule.refusals));
+        *body = Body::wrap(std::mem::take(body).map_frame(move |frame| {
+            if let Some(room) = left {
+                left = room.checked_sub(frame.data_ref().map_or(0, Bytes::len));
+                refusals.inc_by(left.is_none().into());
+            }
+            frame
+        }));
+    }
+
     async fn hold(&self, body: &mut Body) -> Result<Option<SemaphorePermit<'static>>, Problem> {
         let until = Instant::now() + HOLD_FOR;
         let (mut held, mut trailers) = (Vec::new(), None);
         let mut room = ROOM.try_acquire_many(0).ok();
         while let (Some(taken), None, ..=HOLD_BYTES) = (&mut room, &trailers, held.len()) {
             let Ok(Some(frame)) = timeout_at(until, body.frame()).await else { break };
-            let cut_short = "the request's body is malformed or cut short";
-            match frame.map_err(|_| Problem::new(ProxyError::BadRequest, cut_short))?.into_data() {
+            match frame.map_err(|_| Problem::bad_body())?.into_data() {
                 Ok(piece) if held.len() + piece.len() > self.bytes => {
                     return Err(self.rule.refuse());
                 }

@@ -1,6 +1,13 @@
 //! Whose request it is.
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
 use http::HeaderValue;
+
+use crate::config::{self, Source};
+
+const MAX_SHOWN_BYTES: usize = 64;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Caller {
@@ -12,4 +19,35 @@ pub struct Caller {
     pub alleged: Option<Box<[Option<HeaderValue>; 2]>>,
     /// Whether users belong to customers here, so that a user's id alone names nobody for sure.
     pub has_customers: bool,
+}
+
+/// Says who a caller is to an operator, without giving a credential away.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Names {
+    hides_customer: bool,
+    hides_user: bool,
+}
+
+impl Names {
+    pub fn new(config: &config::Caller) -> Self {
+        let [hides_customer, hides_user] =
+            [&config.customer, &config.user].map(|all| all.iter().any(Source::may_be_secret));
+        Self { hides_customer, hides_user }
+    }
+
+    pub fn of(self, caller: &Caller, with_user: bool) -> String {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let shown = |(name, is_hidden): (Option<&HeaderValue>, bool)| {
+            let bytes = name?.as_bytes();
+            let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_SHOWN_BYTES)]);
+            Some(if is_hidden {
+                format!("#{:08x}", HASHER.hash_one(bytes) >> 32)
+            } else {
+                text.into_owned()
+            })
+        };
+        let user = caller.user.as_ref().filter(|_| with_user);
+        let parts = [(caller.customer.as_ref(), self.hides_customer), (user, self.hides_user)];
+        parts.into_iter().filter_map(shown).collect::<Vec<_>>().join(" / ")
+    }
 }

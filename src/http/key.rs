@@ -88,7 +88,7 @@ impl Sharing {
 }
 
 /// Headers that never change an answer, so that `share: exact` leaves them out.
-fn is_incidental(name: &str) -> bool {
+pub fn is_incidental(name: &str) -> bool {
     matches!(
         name,
         "b3" | "cache-control"
@@ -188,6 +188,11 @@ impl Digest {
         let mut input = Input::default();
         input.push_named(names, headers);
         input.digest()
+    }
+
+    /// Enough to tell things apart where a mistake only spoils a count.
+    pub fn short(self) -> u64 {
+        u64::from_be_bytes(*self.0.first_chunk().unwrap_or(&[0; 8]))
     }
 
     /// A digest of both. Each is as good as random, so mixing their bits is enough.

@@ -100,6 +100,10 @@ impl Problem {
             .with(&[("Retry-After", "1")])
     }
 
+    pub fn bad_body() -> Self {
+        Self::new(ProxyError::BadRequest, "the request's body is malformed or cut short")
+    }
+
     pub fn broken_off() -> Self {
         Self::new(ProxyError::Incomplete, "the upstream broke off its answer")
     }

@@ -32,6 +32,8 @@ pub struct Hints {
     pub has_choice: bool,
     /// When to give up connecting, so that there is time left for another.
     pub dial_by: Option<Instant>,
+    /// In observe mode: an earlier stage would have answered it, so later ones count nothing.
+    pub is_spared: bool,
 }
 
 impl Request {

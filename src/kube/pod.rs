@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 
 use super::probes::Probe;
-use crate::config::Span;
+use crate::config::{Mode, Span};
 
 /// Only what has both is not captured, so an app may well have one of them.
 pub const USER: u32 = 6470;
@@ -42,6 +42,8 @@ pub struct Settings {
     /// The namespace of the control plane.
     pub control: String,
     pub capture: Capture,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
     pub drain_delay: Option<Span>,
     pub drain_timeout: Option<Span>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::bucket::Bucket;
 use super::ledger::Ledger;
+use super::offenders::Offenders;
 use super::table::{Id, Table};
 use super::tier::Pace;
 
@@ -17,6 +18,7 @@ pub struct Counts {
     /// Takes the place of `buckets` when replicas count together.
     pub ledger: Option<Arc<Ledger>>,
     in_flight: Table<u32>,
+    pub offenders: Offenders,
 }
 
 /// One of a caller's requests in flight, until it is dropped.
@@ -29,6 +31,7 @@ impl Counts {
             buckets: Table::default(),
             ledger: shared_as.map(|name| Arc::new(Ledger::new(name))),
             in_flight: Table::default(),
+            offenders: Offenders::default(),
         }
     }
 

@@ -5,6 +5,7 @@ mod allowance;
 mod bucket;
 mod counts;
 mod ledger;
+mod offenders;
 mod refusal;
 mod subject;
 mod table;
@@ -20,13 +21,14 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use self::counts::{Counts, Seat};
+pub use self::offenders::Offender;
 use self::refusal::Quota;
 pub use self::subject::Subject;
 use self::table::Id;
 use self::tier::{Tier, Tiers};
 use crate::cluster::Link;
-use crate::config::{self, Config, Pattern, Per, Scope};
-use crate::http::{Body, Onlooker, Outcome, Problem, fields};
+use crate::config::{self, Config, Mode, Pattern, Per, Scope};
+use crate::http::{Body, Names, Onlooker, Outcome, Problem, fields};
 use crate::net::Task;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
@@ -40,6 +42,8 @@ struct Limit {
     patterns: Vec<Pattern>,
     except: Vec<Pattern>,
     tiers: Tiers,
+    is_observed: bool,
+    names: Names,
     counts: Arc<Counts>,
     settler: Option<Arc<Task>>,
     refusals: Arc<Counter>,
@@ -58,13 +62,14 @@ impl Limits {
         let mut limits: Vec<_> =
             limits.map(|own| Limit::new(own, config, previous, link)).collect();
         // Narrowest first, so that a flooding user never even borrows from the wider allowances.
-        limits.sort_by_key(Limit::breadth);
+        // Observed ones last, as they would see only what the others let through.
+        limits.sort_by_key(|limit| (limit.is_observed, limit.breadth()));
         Self(limits)
     }
 
     /// Spends one request from every limit, or from none.
     pub fn admit(&self, subject: &Subject<'_>, now: Instant) -> Result<Seats, Problem> {
-        let mut spent: SmallVec<[(&Counts, Id); 4]> = SmallVec::new();
+        let mut spent: SmallVec<[(&Limit, Id); 4]> = SmallVec::new();
         let mut seats = Seats::default();
         for (at, limit) in self.0.iter().enumerate() {
             let Some((tier, per)) = limit.tier_of(subject) else { continue };
@@ -81,18 +86,38 @@ impl Limits {
             }
             if let (Some(pace), None) = (&tier.rate, &excess) {
                 match limit.counts.spend(id, || subject.digest(per), pace, now) {
-                    Ok(charged) => spent.push((&limit.counts, charged)),
+                    Ok(charged) => spent.push((limit, charged)),
                     Err(wait) => excess = Some((&tier.too_fast, Quota::Rate(pace.written), wait)),
                 }
             }
             let Some((refusal, quota, wait)) = excess else { continue };
-            spent.into_iter().for_each(|(counts, id)| counts.refund(id));
+            let refunded =
+                spent.into_iter().filter(|(own, _)| own.is_observed == limit.is_observed);
+            refunded.for_each(|(own, id)| own.counts.refund(id));
             limit.refusals.inc();
+            limit.note_offender(subject, id, per);
+            if limit.is_observed {
+                break;
+            }
             // A caller who comes back after `Retry-After` must get past all of them.
-            let wider_waits = self.0[at + 1..].iter().map(|wider| wider.wait(subject, now));
+            let wider_waits = self.0[at + 1..]
+                .iter()
+                .filter(|wider| !wider.is_observed)
+                .map(|wider| wider.wait(subject, now));
             return Err(refusal.word(&limit.name, per, quota, wider_waits.fold(wait, Ord::max)));
         }
         Ok(seats)
+    }
+
+    /// The worst is first.
+    pub fn offenders(&self) -> Vec<Offender> {
+        let mut all: Vec<_> = self
+            .0
+            .iter()
+            .flat_map(|own| own.counts.offenders.list(&own.name, own.is_observed))
+            .collect();
+        all.sort_by_key(|one| std::cmp::Reverse(one.refusals));
+        all
     }
 
     /// Forgets the callers whose buckets have refilled.
@@ -133,13 +158,31 @@ impl Limit {
             patterns: own.patterns.to_vec(),
             except: own.except.to_vec(),
             tiers: Tiers::new(own, config.caller.default_plan()),
+            is_observed: own.mode == Some(Mode::Observe),
+            names: Names::new(&config.caller),
             counts,
             settler,
-            refusals: METRICS.limit_refusals.series(&labels),
+            refusals: METRICS.refusals("limit", &own.name, own.mode),
             buckets_in_use: METRICS.limit_buckets.series(&labels),
             replicas: shared_as.is_some().then(|| METRICS.limit_replicas.series(&labels)),
             shared_as,
         }
+    }
+
+    /// A limit on all callers together blames the customer that it refuses.
+    fn note_offender(&self, subject: &Subject<'_>, id: Id, per: &[Per]) {
+        let is_personal = per.iter().any(|part| !matches!(part, Per::Path | Per::Route));
+        let id = if is_personal { id } else { subject.id(&[Per::Customer]) };
+        self.counts.offenders.note(id, || {
+            match self.names.of(subject.caller, per.contains(&Per::User)) {
+                _ if per.contains(&Per::Ip) => subject.client.address.to_canonical().to_string(),
+                _ if per.contains(&Per::Identity) => {
+                    subject.client.identity.unwrap_or_default().to_owned()
+                }
+                name if name.is_empty() => "(unnamed)".to_owned(),
+                name => name,
+            }
+        });
     }
 
     fn breadth(&self) -> impl Ord + use<> {

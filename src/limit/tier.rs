@@ -25,7 +25,7 @@ pub struct Pace {
 /// In each place, `None` is unlimited.
 pub struct Tiers {
     per: Vec<Per>,
-    usual: Option<Tier>,
+    usual: Tier,
     default_plan: Option<Box<[u8]>>,
     plans: HashMap<Box<[u8]>, Option<Tier>>,
     overrides: HashMap<Box<[u8]>, Option<Tier>>,
@@ -63,7 +63,7 @@ impl Tiers {
         };
         Self {
             per: config.per.to_vec(),
-            usual: Some(Tier::new(base)),
+            usual: Tier::new(base),
             default_plan: default_plan.map(|name| name.as_bytes().into()),
             plans: config.plans.iter().map(named).collect(),
             overrides: config.overrides.iter().map(named).collect(),
@@ -81,7 +81,8 @@ impl Tiers {
             return Some((tier, if subject.has(per) { per } else { &[] }));
         }
         let plan = caller.plan.as_ref().map(AsRef::as_ref).or(self.default_plan.as_deref());
-        let tier = overridden.or_else(|| self.plans.get(plan?)).unwrap_or(&self.usual);
-        Some((tier.as_ref()?, &self.per))
+        let tier =
+            overridden.or_else(|| self.plans.get(plan?)).map_or(Some(&self.usual), Option::as_ref);
+        Some((tier?, &self.per))
     }
 }

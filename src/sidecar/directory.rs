@@ -18,7 +18,7 @@ use crate::http::{Problem, ProxyError, Request, fields, target};
 use crate::kube::Finder;
 use crate::net::Ends;
 use crate::net::tls::{Connector, TlsError};
-use crate::upstream::{Destination, Discovery};
+use crate::upstream::{Destination, Discovery, Endpoints};
 
 const MAX_CONNECTORS: usize = 1024;
 
@@ -69,8 +69,13 @@ impl Directory {
     }
 
     pub fn tidy(&self, now: Instant) {
-        let all = self.by_host.values().filter_map(|service| service.reaching.endpoints.as_ref());
-        all.for_each(|endpoints| endpoints.tidy(now));
+        self.endpoints().for_each(|(_, endpoints)| endpoints.tidy(now));
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = (&str, &Arc<Endpoints>)> {
+        self.by_host
+            .values()
+            .filter_map(|service| Some((&*service.name, service.reaching.endpoints.as_ref()?)))
     }
 
     pub fn find(&self, host: &str) -> Option<&Arc<Service>> {

@@ -10,18 +10,21 @@ use super::port::{Arrival, Heading, Pipeline};
 use super::routes::{Route, Routes};
 use super::services::OwnService;
 use crate::caller::{self, Identifier};
-use crate::config::{Peer, Protocol, Readings};
+use crate::config::{Mode, Peer, Protocol, Readings};
 use crate::context::Context;
 use crate::deny::Rules;
-use crate::http::{Caller, Outcome, Problem, Request, target};
+use crate::http::{Caller, Names, Outcome, Problem, Request, target};
 use crate::limit::{Limits, Subject};
 use crate::net::Ends;
 use crate::net::tls::Acceptor;
 use crate::shed::Shedder;
+use crate::survey::Survey;
 use crate::telemetry::{Direction, Observer, RouteMeter, Site};
 use crate::upstream::Destination;
 
 pub struct Inbound {
+    pub mode: Mode,
+    pub survey: Option<(Arc<Survey>, Names)>,
     /// By `Protocol`.
     pub acceptors: Option<Arc<[Acceptor; 2]>>,
     pub routes: Arc<Routes>,
@@ -95,8 +98,14 @@ impl Inbound {
             ));
         }
         caller::name_peer(&mut request, arrival.peer, self.acceptors.is_some());
-        let size_cap = self.deny.judge(&request, client)?;
-        let caller = self.identifier.identify(&mut request, arrival.peer, Self::DIRECTION).await?;
+        let size_cap = self.deny.judge(&mut request, client)?;
+        let caller = self
+            .identifier
+            .identify(&mut request, arrival.peer, (Self::DIRECTION, self.mode))
+            .await?;
+        if let Some((survey, names)) = &self.survey {
+            survey.note_request(&request, &caller, *names, arrival.now);
+        }
         let path = Readings::of(request.method(), request.uri().path());
         let subject = Subject { caller: &caller, client, path: &path, route: &route.label };
         let seats = self.limits.admit(&subject, arrival.now)?;

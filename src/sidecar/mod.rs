@@ -13,6 +13,7 @@ mod reaching;
 mod reload;
 mod routes;
 mod services;
+mod shared;
 mod sharing;
 mod snapshot;
 mod state;
@@ -31,7 +32,6 @@ pub use self::reload::Reloader;
 use self::state::State;
 use crate::config::Config;
 use crate::kube::Agent;
-use crate::telemetry::METRICS;
 
 const PASS_EVERY: Duration = Duration::from_millis(500);
 
@@ -41,6 +41,8 @@ pub enum StartError {
     Bind(#[from] BindError),
     #[error("cannot set up TLS: {0}")]
     Tls(#[from] crate::net::tls::TlsError),
+    #[error("cannot use the config from the control plane: {0}")]
+    Config(String),
     #[error("cannot start: {0}")]
     System(#[from] io::Error),
 }
@@ -68,7 +70,7 @@ pub async fn run(source: Source) -> Result<Exit, StartError> {
     let (config, mut reloader, mut agent) = match source {
         Source::Given(config, reloader) => (*config, reloader, None),
         Source::Cluster(mut agent) => tokio::select! {
-            first = agent.next() => (first.config, None, Some(agent)),
+            first = agent.next() => (first.config.map_err(StartError::Config)?, None, Some(agent)),
             _ = terminate.recv() => return Ok(Exit::Drained),
         },
     };
@@ -115,13 +117,16 @@ pub async fn run(source: Source) -> Result<Exit, StartError> {
     Ok(Exit::Drained)
 }
 
-fn follow_cluster(state: &mut State, config: Config) {
-    if config == *state.status.config() {
-        return;
+fn follow_cluster(state: &mut State, config: Result<Config, String>) {
+    let applied = config.and_then(|config| {
+        if config == *state.status.config() {
+            Ok(())
+        } else {
+            state.apply(config).map_err(|error| error.to_string())
+        }
+    });
+    if let Err(error) = &applied {
+        tracing::error!(error, "config rejected; the last good one stays in force");
     }
-    let applied = state.apply(config);
-    METRICS.config_rejected.set(applied.is_err().into());
-    if let Err(error) = applied {
-        tracing::error!(%error, "config rejected; the last good one stays in force");
-    }
+    state.status.set_reload_error(applied.err());
 }

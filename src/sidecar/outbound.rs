@@ -1,27 +1,27 @@
 //! The way of a call from this pod's app to another service.
 
-use std::net::{IpAddr, Ipv4Addr};
-use std::rc::Rc;
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::Method;
-use tokio::time::Instant;
 
 use super::directory::Directory;
 use super::port::{Arrival, Heading, Pipeline};
 use super::services::{Call, Service};
-use crate::batch::Batcher;
-use crate::cache::{Cache, Write};
+use super::shared::Shared;
+use crate::cache::{self, Cache, Write};
 use crate::caller::Identifier;
-use crate::config::Peer;
+use crate::config::{Mode, Peer};
 use crate::context::{self, Context};
-use crate::http::{Body, Caller, Next, Origin, Outcome, Problem, Request, Response, loops};
+use crate::http::{Body, Caller, Key, Next, Outcome, Problem, Request, Response, loops};
 use crate::net::Ends;
-use crate::telemetry::{CallMeter, Direction, Naming, Observer, RouteMeter, Site};
-use crate::upstream::{Client, Destination, affinity};
+use crate::survey::{self, Survey};
+use crate::telemetry::{Direction, Naming, Observer, RouteMeter, Site};
+use crate::upstream::{Destination, affinity};
 
 pub struct Outbound {
+    pub mode: Mode,
+    pub survey: Option<Arc<Survey>>,
     pub directory: Arc<Directory>,
     /// Set on a service's own port.
     pub only: Option<Arc<Service>>,
@@ -68,7 +68,7 @@ impl Pipeline for Outbound {
     }
 }
 
-fn site<'a>(service: &'a str, route: &'a Naming, peer: IpAddr) -> Site<'a> {
+pub fn site<'a>(service: &'a str, route: &'a Naming, peer: IpAddr) -> Site<'a> {
     Site { direction: Direction::Outbound, peer: peer.into(), client: peer, service, route }
 }
 
@@ -85,12 +85,19 @@ impl Outbound {
             let far_end = Box::pin(arrival.client.connect(&call.destination)).await?;
             return Ok(Response::new(Body::tunnel(far_end)));
         }
-        let caller = self.identifier.identify(&mut request, arrival.peer, Self::DIRECTION).await?;
+        let caller = self
+            .identifier
+            .identify(&mut request, arrival.peer, (Self::DIRECTION, self.mode))
+            .await?;
         let stages = Stages { port: self, call, arrival, caller, scope: None };
         if let Some(context) = &self.context {
             return Box::pin(stages.carry_context(context, request)).await;
         }
         context::remove_mesh_headers(request.headers_mut());
+        stages.choose_affinity(&mut request);
+        if stages.is_observed() {
+            return Box::pin(stages.observe(request)).await;
+        }
         stages.cache(request).await
     }
 }
@@ -106,16 +113,59 @@ struct Stages<'a> {
 
 impl Stages<'_> {
     async fn carry_context(self, context: &Context, mut request: Request) -> Outcome {
-        let Call { service, route, .. } = self.call;
+        let service = self.call.service;
         let scope = context.enter(&mut request, service.id, self.arrival.now);
-        if !route.is_stream {
+        if self.has_deadline() {
             scope.check_deadline(self.arrival.now)?;
         }
         let caller = scope.caller(self.caller);
-        if service.sends_context {
+        if service.sends_context && self.port.mode == Mode::Enforce {
             scope.carry(request.headers_mut(), &caller);
         }
-        Stages { caller, scope: Some(&scope), ..self }.facts(&scope, request).await
+        let stages = Stages { caller, scope: Some(&scope), ..self };
+        stages.choose_affinity(&mut request);
+        if stages.is_observed() {
+            return Box::pin(stages.observe(request)).await;
+        }
+        stages.facts(&scope, request).await
+    }
+
+    /// The same stages, each of which only counts. A write still outdates what others have kept.
+    async fn observe(&self, request: Request) -> Outcome {
+        let (Call { service, route, .. }, origin, now) =
+            (self.call, self.call.origin(), self.arrival.now);
+        let key = route.sharing.key(origin, &request, &self.caller);
+        let has_scope = self.scope.is_some_and(|scope| scope.is_in_request);
+        let call = || survey::Call { origin, route: route.label.clone(), key, has_scope };
+        let sighting = self.port.survey.as_ref().map(|survey| survey.begin(call(), &request, now));
+        let batch = |request: Request| {
+            if let Some(batch) = route.batch.as_ref().filter(|_| !request.hints().is_spared) {
+                batch.observe(origin, &self.caller, &request, now);
+            }
+            self.attach(request)
+        };
+        let cache = async |request: Request| match &route.cache {
+            Some(policy) if !request.hints().is_spared && !self.follows_write() => {
+                self.port.cache.observe(policy, key, request, now, batch).await
+            }
+            _ => batch(request).await,
+        };
+        let mut outcome = match (self.scope, &route.propagate) {
+            (Some(scope), _) if self.is_write(&request) && service.is_listed() => {
+                scope.write(service.sends_context, self.write(request, None)).await
+            }
+            _ if self.is_write(&request) => self.write(request, None).await,
+            (Some(scope), Some(policy)) => {
+                scope
+                    .observe(policy, policy.key(origin, &request, &self.caller), request, cache)
+                    .await
+            }
+            _ => cache(request).await,
+        };
+        if let Some(sighting) = sighting {
+            sighting.end_with(&mut outcome);
+        }
+        outcome
     }
 
     async fn facts(&self, scope: &context::Call<'_>, request: Request) -> Outcome {
@@ -134,26 +184,16 @@ impl Stages<'_> {
         }
     }
 
-    async fn cache(&self, mut request: Request) -> Outcome {
+    async fn cache(&self, request: Request) -> Outcome {
         let Call { service, route, .. } = self.call;
-        request.hints_mut().affinity =
-            service.hash_by().and_then(|by| affinity(by, &request, &self.caller));
         let key = |request: &Request| route.sharing.key(self.call.origin(), request, &self.caller);
-        let follows_write =
-            self.scope.is_some_and(|scope| scope.follows_write(service.sends_context));
+        let follows_write = self.follows_write();
         // Shared work carries no context, so a call that needs its own, or shares nothing, skips it.
         let has_context = self.scope.is_some() && service.sends_context;
         match &route.cache {
-            _ if self.is_write(&request)
-                && service.minds_writes(&self.port.cache, &request, route) =>
-            {
-                let write = Write {
-                    service: &service.name,
-                    also: route.invalidated_by(&request),
-                    cached_as: route.cache.as_ref().map(|policy| (policy, key(&request))),
-                };
-                Box::pin(self.port.cache.write(write, request, |request| self.attach(request)))
-                    .await
+            _ if self.is_write(&request) => {
+                let cached_as = route.cache.as_ref().map(|policy| (policy, key(&request)));
+                Box::pin(self.write(request, cached_as)).await
             }
             Some(policy)
                 if request.method().is_safe()
@@ -174,18 +214,50 @@ impl Stages<'_> {
         }
     }
 
+    async fn write(
+        &self,
+        request: Request,
+        cached_as: Option<(&Arc<cache::Policy>, Key)>,
+    ) -> Outcome {
+        let Call { service, route, .. } = self.call;
+        if !service.minds_writes(&self.port.cache, &request, route) {
+            return self.attach(request).await;
+        }
+        let write =
+            Write { service: &service.name, also: route.invalidated_by(&request), cached_as };
+        self.port.cache.write(write, request, |request| self.attach(request)).await
+    }
+
     async fn attach(&self, mut request: Request) -> Outcome {
         let Call { service, route, destination } = self.call;
         request.hints_mut().deadline =
-            self.scope.and_then(context::Call::deadline).filter(|_| !route.is_stream);
+            self.scope.and_then(context::Call::deadline).filter(|_| self.has_deadline());
         route.calls.count_sent();
         let send = |request| {
             self.arrival.client.send(destination, route.timeout, request, self.arrival.now)
         };
         match self.scope.filter(|_| service.sends_context) {
-            Some(scope) => Box::pin(scope.attach(request, !route.is_stream, send)).await,
+            Some(scope) => Box::pin(scope.attach(request, self.has_deadline(), send)).await,
             None => send(request).await,
         }
+    }
+
+    fn choose_affinity(&self, request: &mut Request) {
+        let by = self.call.service.hash_by();
+        request.hints_mut().affinity = by.and_then(|by| affinity(by, request, &self.caller));
+    }
+
+    fn is_observed(&self) -> bool {
+        self.call.route.mode.unwrap_or(self.port.mode) == Mode::Observe
+    }
+
+    fn has_deadline(&self) -> bool {
+        !self.call.route.is_stream
+            && self.call.route.mode.unwrap_or(self.port.mode) == Mode::Enforce
+    }
+
+    fn follows_write(&self) -> bool {
+        self.scope.is_some_and(|scope| scope.follows_write(self.call.service.sends_context))
     }
 
     fn is_write(&self, request: &Request) -> bool {
@@ -193,69 +265,6 @@ impl Stages<'_> {
     }
 
     fn shared(&self) -> Shared {
-        let Call { service, route, destination } = self.call;
-        let client = Rc::clone(self.arrival.client);
-        Shared {
-            batch: route.batch.clone(),
-            caller: self.caller.clone(),
-            upstream: Upstream {
-                client,
-                service: Arc::clone(&service.name),
-                destination: destination.clone(),
-                timeout: route.timeout,
-                calls: Arc::clone(&route.calls),
-                observer: self.port.observer.clone(),
-            },
-        }
-    }
-}
-
-/// The stages of a call that several requests may share. It carries no one request's context.
-#[derive(Clone)]
-struct Shared {
-    batch: Option<Arc<Batcher>>,
-    caller: Caller,
-    upstream: Upstream,
-}
-
-impl Next for Shared {
-    async fn send(&self, request: Request) -> Outcome {
-        let origin =
-            Origin { service: &self.upstream.service, address: self.upstream.destination.asked() };
-        match &self.batch {
-            Some(batch) => batch.look_up(origin, &self.caller, request, &self.upstream).await,
-            None => self.upstream.send(request).await,
-        }
-    }
-}
-
-#[derive(Clone)]
-struct Upstream {
-    client: Rc<Client>,
-    service: Arc<str>,
-    destination: Destination,
-    timeout: Option<Duration>,
-    calls: Arc<CallMeter>,
-    observer: Option<Arc<Observer>>,
-}
-
-impl Next for Upstream {
-    async fn send(&self, mut request: Request) -> Outcome {
-        let observer = self.observer.as_ref().filter(|_| request.trail().is_some());
-        let record = observer.and_then(|observer| {
-            let naming =
-                Naming { name: Some(format!("batch {}", self.service)), ..Naming::default() };
-            observer.begin_shared(
-                &mut request,
-                site(&self.service, &naming, Ipv4Addr::LOCALHOST.into()),
-            )
-        });
-        self.calls.count_sent();
-        let mut outcome =
-            self.client.send(&self.destination, self.timeout, request, Instant::now()).await;
-        if let Some(record) = record {
-            record.end_with(&mut outcome);
-        }
-        outcome
+        Shared::new(self.call, &self.caller, self.arrival.client, self.port.observer.as_ref())
     }
 }

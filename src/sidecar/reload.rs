@@ -60,7 +60,7 @@ impl Reloader {
         self.awaits_port = false;
         let result = match loaded {
             Ok(config) if config == *state.status.config() => {
-                METRICS.config_rejected.set(0);
+                state.status.set_reload_error(None);
                 return tracing::info!(file = %self.path.display(), "config unchanged");
             }
             Ok(config) => state.apply(config).map_err(|error| {
@@ -70,7 +70,7 @@ impl Reloader {
             }),
             Err(error) => Err(error.to_string()),
         };
-        METRICS.config_rejected.set(result.is_err().into());
+        state.status.set_reload_error(result.clone().err());
         match result {
             Ok(()) => {
                 self.applied.inc();

@@ -7,7 +7,7 @@ use super::directory::Directory;
 use super::reaching::Reaching;
 use crate::batch::Batcher;
 use crate::cache::{self, Cache, Write};
-use crate::config::{self, Balance, Extent, HashBy, Pattern};
+use crate::config::{self, Balance, Extent, HashBy, Mode, Pattern};
 use crate::context::{Propagation, ServiceId};
 use crate::http::{Dialect, Origin, Request, Sharing, target};
 use crate::telemetry::{CallMeter, Direction, Naming, RouteMeter};
@@ -39,6 +39,9 @@ pub struct Route {
     invalidates: Vec<Pattern>,
     pub is_read_only: bool,
     pub is_stream: bool,
+    /// With none, it is the sidecar's.
+    pub mode: Option<Mode>,
+    pub label: String,
 }
 
 pub struct Call<'a> {
@@ -178,9 +181,11 @@ impl Route {
             invalidates: config.invalidates.to_vec(),
             is_read_only: config.read_only,
             is_stream: config.stream,
+            mode: config.mode,
             cache: config.cache.as_ref().map(policy),
             terms: reaching.terms(config, &calls),
             calls,
+            label,
         }
     }
 

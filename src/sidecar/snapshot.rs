@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::app::App;
 use super::directory::Directory;
 use super::inbound::Inbound;
@@ -10,22 +12,27 @@ use super::outbound::Outbound;
 use super::routes::Routes;
 use super::services::OwnService;
 use super::sharing::Sharing;
-use crate::admin::Access;
+use crate::admin::{Access, Current};
 use crate::cache::Cache;
 use crate::caller::Identifier;
 use crate::config::{self, Config, Listen, Protocol};
 use crate::context::Context;
 use crate::deny::Rules;
 use crate::events::Streams;
+use crate::http::Names;
 use crate::kube::Finder;
 use crate::limit::Limits;
 use crate::net::tls::{Acceptor, TlsError};
 use crate::shed::Shedder;
+use crate::survey::Survey;
 use crate::telemetry::{Exporter, Observer};
 use crate::upstream::Destination;
 
 pub struct Snapshot {
+    /// As it was given. The rest is built from what its modes leave of it.
+    pub given: Arc<Config>,
     pub config: Arc<Config>,
+    survey: Option<Arc<Survey>>,
     pub limits: Arc<Limits>,
     pub cache: Arc<Cache>,
     observer: Option<Arc<Observer>>,
@@ -38,13 +45,19 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn new(
-        config: Config,
+        given: Config,
         previous: Option<&Self>,
         sharing: &Sharing,
         exporter: &Arc<Exporter>,
         streams: &Arc<Streams>,
         finder: Option<Arc<Finder>>,
     ) -> Result<Self, TlsError> {
+        let config = given.in_effect();
+        let survey = || {
+            previous
+                .and_then(|old| old.survey.clone())
+                .unwrap_or_else(|| Survey::new(Instant::now()).into())
+        };
         let old_limits = previous.map(|old| Arc::clone(&old.limits)).unwrap_or_default();
         let old_context = previous.and_then(|old| old.context.as_deref());
         let context =
@@ -65,7 +78,9 @@ impl Snapshot {
                 finder,
                 previous.map(|old| &*old.directory),
             )?),
+            survey: config.observes_calls().then(survey),
             config: Arc::new(config),
+            given: Arc::new(given),
         })
     }
 
@@ -89,6 +104,8 @@ impl Snapshot {
         });
         let port = |(at, (listen, app, timeout))| {
             let inbound = Inbound {
+                mode: self.config.mode,
+                survey: self.survey.clone().map(|survey| (survey, Names::new(&self.config.caller))),
                 acceptors: acceptors.clone(),
                 routes: Arc::clone(&self.routes),
                 deny: Arc::clone(&deny),
@@ -108,6 +125,8 @@ impl Snapshot {
 
     pub fn outbound_ports(&self) -> Vec<Wanted<Outbound>> {
         let outbound = |service: Option<&str>| Outbound {
+            mode: self.config.mode,
+            survey: self.survey.clone(),
             directory: Arc::clone(&self.directory),
             only: service.and_then(|name| self.directory.find(name)).cloned(),
             observer: self.observer.clone(),
@@ -124,6 +143,20 @@ impl Snapshot {
         let over_v6 = self.config.pod.as_ref().and_then(|pod| pod.outbound_v6);
         let over_v6 = over_v6.map(|listen| required("outbound.v6".into(), listen, outbound(None)));
         shared.chain(over_v6).chain(own).collect()
+    }
+
+    pub fn shown(&self) -> Current {
+        Current {
+            config: Arc::clone(&self.given),
+            cache: Arc::clone(&self.cache),
+            limits: Arc::clone(&self.limits),
+            endpoints: self
+                .directory
+                .endpoints()
+                .map(|(name, own)| (name.to_owned(), Arc::clone(own)))
+                .collect(),
+            survey: self.survey.clone(),
+        }
     }
 
     pub fn admin_ports(&self) -> Vec<Wanted<Access>> {

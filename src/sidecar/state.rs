@@ -83,7 +83,7 @@ impl State {
         let outbound = self.outbound.commit(outbound);
         let admin = self.admin.commit(admin);
         self.dialer.set_own_ports(self.own_ports());
-        self.status.set_current(Arc::clone(&snapshot.config), Arc::clone(&snapshot.cache));
+        self.status.set_current(snapshot.shown());
         if wanted_workers(&snapshot.config) != self.worker_count() {
             tracing::warn!("the new number of `workers` takes effect at the next start");
         }

@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
+use http::StatusCode;
+
 use super::table::{Labels, Table};
 use super::{Counter, METRICS};
-use crate::http::{Remedy, Request};
+use crate::http::{Fingerprint, Outcome, Remedy, Request};
 
 /// As with a `RouteMeter`, a series appears with its first event.
 pub struct CallMeter {
@@ -12,6 +14,7 @@ pub struct CallMeter {
     asked: OnceLock<Arc<Counter>>,
     sent: OnceLock<Arc<Counter>>,
     saved: [OnceLock<Arc<Counter>>; Remedy::NAMES.len()],
+    observed: [[OnceLock<Arc<Counter>>; 3]; Remedy::NAMES.len()],
 }
 
 impl CallMeter {
@@ -24,6 +27,7 @@ impl CallMeter {
             asked: OnceLock::new(),
             sent: OnceLock::new(),
             saved: [const { OnceLock::new() }; _],
+            observed: Default::default(),
         })
     }
 
@@ -41,6 +45,35 @@ impl CallMeter {
         self.saved[remedy as usize]
             .get_or_init(|| self.series(&METRICS.calls_saved, Some(remedy)))
             .inc();
+    }
+
+    /// Counts a call that `enforce` would have answered with `expected`, once the real answer is in.
+    pub fn compare(self: &Arc<Self>, remedy: Remedy, expected: Fingerprint, outcome: &mut Outcome) {
+        let is_telling =
+            |status: StatusCode| !status.is_server_error() && status != StatusCode::NOT_MODIFIED;
+        let Some(response) = outcome.as_mut().ok().filter(|response| is_telling(response.status()))
+        else {
+            return self.count_observed(remedy, None);
+        };
+        let this = Arc::clone(self);
+        Fingerprint::take(response, usize::MAX, move |real| {
+            this.count_observed(remedy, real.map(|real| real == expected));
+        });
+    }
+
+    pub fn count_observed(&self, remedy: Remedy, is_same: Option<bool>) {
+        let at = is_same.map_or(2, usize::from);
+        let create = || {
+            let more =
+                [("remedy", remedy.name()), ("answer", ["different", "same", "unknown"][at])];
+            let labels = self
+                .labels
+                .iter()
+                .cloned()
+                .chain(more.map(|(name, value)| (name, value.to_owned())));
+            METRICS.observed_calls.series_or(labels.collect(), Counter::default)
+        };
+        self.observed[remedy as usize][at].get_or_init(create).inc();
     }
 
     fn series(&self, table: &Table<Counter>, remedy: Option<Remedy>) -> Arc<Counter> {

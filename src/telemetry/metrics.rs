@@ -1,6 +1,6 @@
 //! Every metric, by name. The names are a public interface.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use http::HeaderMap;
 use http::header::ACCEPT;
@@ -12,6 +12,7 @@ use super::meter::Histogram;
 use super::process::Process;
 use super::table::Table;
 use super::{Counter, Gauge};
+use crate::config::Mode;
 use crate::http::page::ok;
 use crate::http::{Response, fields};
 
@@ -48,6 +49,8 @@ metrics! {
     calls_asked: Table<Counter> = "Calls that the app made";
     calls_sent: Table<Counter> = "Calls that left the pod";
     calls_saved: Table<Counter> = "Calls that needed no trip of their own, by remedy";
+    observed_calls: Table<Counter> = "Calls that `enforce` would have saved, by how its answer compares";
+    observed_refusals: Table<Counter> = "Requests that `enforce` would have refused";
     connections_accepted: Table<Counter> = "Connections accepted";
     connections_open: Table<Gauge> = "Connections open";
     cache_requests: Table<Counter> = "Requests on routes with a cache, by how they were answered";
@@ -108,7 +111,23 @@ impl Metrics {
             let _ = text::encode(&mut page, &self.registry);
             return ok("application/openmetrics-text; version=1.0.0; charset=utf-8", page);
         }
+        ok(prometheus_text::CONTENT_TYPE, self.text())
+    }
+
+    pub fn text(&self) -> String {
+        let mut page = String::new();
         let _ = prometheus_text::encode(&mut page, &self.registry);
-        ok(prometheus_text::CONTENT_TYPE, page)
+        page
+    }
+
+    /// Where a rule's refusals are counted.
+    pub fn refusals(&self, kind: &'static str, name: &str, mode: Option<Mode>) -> Arc<Counter> {
+        match kind {
+            _ if mode == Some(Mode::Observe) => {
+                self.observed_refusals.series(&[("kind", kind), ("rule", name)])
+            }
+            "limit" => self.limit_refusals.series(&[("limit", name)]),
+            _ => self.deny_refusals.series(&[("rule", name)]),
+        }
     }
 }

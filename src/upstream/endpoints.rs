@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
@@ -34,6 +35,15 @@ pub struct Endpoint {
     pub(super) hash: u64,
     pub(super) health: Mutex<Health>,
     in_flight: AtomicU32,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct EndpointState {
+    address: String,
+    is_out: bool,
+    in_flight: u32,
+    /// In seconds. A service's only endpoint is not timed.
+    latency: Option<f64>,
 }
 
 /// One request at an endpoint, until its response begins.
@@ -123,6 +133,19 @@ impl Endpoints {
     /// `None` unless there is exactly one, of which nothing then needs to be known.
     pub(super) fn with_only<T>(&self, then: impl FnOnce(&Address) -> T) -> Option<T> {
         if let [only] = &self.current.load()[..] { Some(then(&only.address)) } else { None }
+    }
+
+    pub fn states(&self, now: Instant) -> Vec<EndpointState> {
+        let state = |one: &Arc<Endpoint>| {
+            let health = one.health.lock();
+            EndpointState {
+                address: one.address.to_string(),
+                is_out: health.out_until(now).is_some(),
+                in_flight: one.in_flight.load(Ordering::Relaxed),
+                latency: health.latency(now),
+            }
+        };
+        self.current.load().iter().map(state).collect()
     }
 
     pub fn tidy(&self, now: Instant) {

@@ -74,10 +74,7 @@ pub fn of_dial(address: &Address, error: &DialError) -> Problem {
 pub fn of_exchange(address: &Address, error: &hyper::Error) -> Problem {
     // What hyper calls the user's error is the body that the caller was sending.
     if error.is_user() {
-        return Problem::new(
-            ProxyError::BadRequest,
-            "the request's body is malformed or cut short",
-        );
+        return Problem::bad_body();
     }
     log(address, error);
     if let Some(flaw) = Flaw::behind(error) {

@@ -21,6 +21,7 @@ fn check_files(files: &[(&str, &[u8])]) -> Result<Value, String> {
     let output =
         command.env("TEST_PORT", "8080").env("TEST_SLY", "a\nworkers: 9").output().unwrap();
     match output.status.code() {
+        Some(0) if output.stdout.ends_with(b"ServicePolicy\n") => Ok(Value::Null),
         Some(0) => Ok(serde_json::from_slice(&output.stdout).unwrap()),
         Some(1) => Err(String::from_utf8(output.stderr).unwrap()),
         _ => panic!("{output:?}"),

@@ -3,12 +3,43 @@
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::support::{Call, nearside};
+
+/// What `demo --serve` has printed. It is stopped when dropped.
+pub struct Demo(pub Value, Child);
+
+impl Demo {
+    pub fn serve(flags: &[&str]) -> Self {
+        let mut child = nearside()
+            .args(["demo", "--serve", "--json"])
+            .args(flags)
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self(serde_json::from_str(&line).unwrap(), child)
+    }
+
+    pub fn api(&self) -> SocketAddr {
+        self.0["api"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub fn admins(&self) -> Vec<SocketAddr> {
+        serde_json::from_value(self.0["admins"].clone()).unwrap()
+    }
+}
+
+impl Drop for Demo {
+    fn drop(&mut self) {
+        kill_process(Pid::from_child(&self.1), Signal::TERM).unwrap();
+        assert!(self.1.wait().unwrap().success() || std::thread::panicking());
+    }
+}
 
 #[test]
 fn it_measures_eight_five_and_three_inside_calls_and_loses_nothing() {
@@ -32,17 +63,13 @@ fn it_measures_eight_five_and_three_inside_calls_and_loses_nothing() {
 
 #[tokio::test]
 async fn serve_leaves_it_running_and_clears_up_when_told_to_stop() {
-    let mut demo =
-        nearside().args(["demo", "--serve", "--json"]).stdout(Stdio::piped()).spawn().unwrap();
-    let line = BufReader::new(demo.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    let serving: Value = serde_json::from_str(&line).unwrap();
-    let api: SocketAddr = serving["api"].as_str().unwrap().parse().unwrap();
+    let demo = Demo::serve(&[]);
+    let (api, serving) = (demo.api(), demo.0.clone());
 
     let dashboard = Call::to(api, "/dashboard").customer("3").user("7").await;
     let calls = Call::to(api, "/calls").await;
-    kill_process(Pid::from_child(&demo), Signal::TERM).unwrap();
+    drop(demo);
 
-    assert!(demo.wait().unwrap().success());
     assert_eq!(dashboard.json()["sections"][2]["customer"]["id"], "3");
     assert_eq!(calls.json()["inside_calls"], 5);
     assert!(std::net::TcpStream::connect(api).is_err());

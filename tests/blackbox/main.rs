@@ -10,6 +10,7 @@
 mod support;
 
 mod admin;
+mod advice;
 mod batch;
 mod cache;
 mod callers;
@@ -25,9 +26,11 @@ mod http2;
 mod inject;
 mod limits;
 mod mesh;
+mod observe;
 mod peers;
 mod reach;
 mod reload;
 mod shed;
+mod status;
 mod telemetry;
 mod tunnels;

@@ -1,6 +1,7 @@
 // A server that floods on WebSocket, SSE and Socket.IO, and clients that print what they got.
-import { execFileSync } from "node:child_process";
 import { createServer } from "node:http";
+
+import { launch } from "./chromium.mjs";
 
 const [role, address] = process.argv.slice(2);
 const flood = [...Array(100).keys()].map((at) => ["update", at + 1]).concat([["done", 101]]);
@@ -60,8 +61,7 @@ const clients = {
   },
 
   async browser() {
-    const executablePath = execFileSync("sh", ["-c", "command -v chromium"]).toString().trim();
-    const browser = await (await import("playwright-core")).chromium.launch({ executablePath });
+    const browser = await launch();
     const page = await browser.newPage();
     await page.goto(`http://${address}/`);
     await page.addScriptTag({ content: collect.toString() });

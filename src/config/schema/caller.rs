@@ -113,6 +113,16 @@ impl Caller {
 }
 
 impl Source {
+    /// Whether what it holds may be a credential, and not only a name.
+    pub fn may_be_secret(&self) -> bool {
+        let name = self.header.as_ref().map(|name| name.0.as_str()).or(self.query.as_deref());
+        let name = name.unwrap_or_default().to_ascii_lowercase();
+        self.cookie.is_some()
+            || ["auth", "cookie", "key", "pass", "secret", "session", "token"]
+                .iter()
+                .any(|word| name.contains(word))
+    }
+
     pub fn headers(sources: &[Self]) -> Vec<HeaderName> {
         sources.iter().filter_map(|source| Some(source.header.clone()?.0)).collect()
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Events;
+use super::{Events, Mode};
 use crate::config::{
     Address, FieldName, List, Listen, Pattern, Peers, Rate, Size, Span, Timeout, Unlimitable,
     Wildcard,
@@ -56,6 +56,8 @@ section! {
         pub unless_from: List<Peers>,
         /// Only requests with a larger body, which get 413.
         pub max_body: Option<Size>,
+        /// Default: the sidecar's.
+        pub mode: Option<Mode>,
     }
 
     /// A limit on the rate of requests, or on how many are served at once. The excess gets 429.
@@ -84,6 +86,8 @@ section! {
         /// `[METHOD] PATH`. Default: every request.
         #[serde(default, rename = "match")]
         pub patterns: List<Pattern>,
+        /// Default: the sidecar's.
+        pub mode: Option<Mode>,
         /// Requests that the limit does not count.
         #[serde(default)]
         pub except: List<Pattern>,
@@ -127,6 +131,8 @@ section! {
         /// Names the route in metrics. Default: its first `match`.
         pub name: Option<String>,
         pub events: Option<Events>,
+        /// Default: the sidecar's.
+        pub mode: Option<Mode>,
     }
 }
 

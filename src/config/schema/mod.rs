@@ -65,6 +65,8 @@ section! {
         /// Files, or patterns for them, that hold more `services`.
         #[serde(default)]
         pub include: List<String>,
+        #[serde(default)]
+        pub mode: Mode,
         /// Threads that serve requests. Default: the CPU limit, at most 2.
         pub workers: Option<NonZeroU32>,
         #[serde(default)]
@@ -181,6 +183,16 @@ section! {
 }
 
 choice! {
+    #[derive(Default)]
+    pub enum Mode {
+        #[default]
+        Enforce,
+        /// Changes no answer, and counts what `enforce` would have done.
+        Observe,
+        /// Only proxies. For the whole sidecar, it overrules every other `mode`.
+        Bypass,
+    }
+
     pub enum Unlisted {
         /// It goes where the app was going.
         Pass,

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Deny, InboundRoute, Limit, Pool, Retry, Route, Shed, TlsMode};
+use super::{Caller, Deny, InboundRoute, Limit, Mode, Pool, Retry, Route, Shed, TlsMode};
 use crate::config::{Balance, List, Span, Timeout};
 
 section! {
@@ -11,6 +11,8 @@ section! {
     #[derive(Default)]
     #[serde(default)]
     pub struct Policy {
+        /// For those of its routes, limits and deny rules that have none. Default: each sidecar's.
+        pub mode: Option<Mode>,
         /// How the Service's own pods tell whose request it is. Default: as the whole mesh does.
         pub caller: Option<Caller>,
         pub inbound: PolicyInbound,

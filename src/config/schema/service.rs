@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, OutsideTls, Pool, Retry};
+use super::{Batch, Mode, OutsideTls, Pool, Retry};
 use crate::config::{
     Address, Balance, Discovered, FieldName, Identity, List, Listen, Pattern, Percent, Span,
     Timeout,
@@ -66,6 +66,8 @@ section! {
         /// Calls on this route are streams, to which the request's deadline does not apply.
         #[serde(default)]
         pub stream: bool,
+        /// Default: the sidecar's.
+        pub mode: Option<Mode>,
     }
 
     /// Keeps answers in this pod's memory.

@@ -30,7 +30,7 @@ fn deny(here: Keys, rule: &Deny) -> Checked {
     if let Some(name) = &rule.name {
         plain_name(keys![here; "name"], name)?;
     }
-    if *rule == (Deny { name: rule.name.clone(), ..Deny::default() }) {
+    if *rule == (Deny { name: rule.name.clone(), mode: rule.mode, ..Deny::default() }) {
         return broken(here, "this rule has no condition", "write `match: /**` to deny everything");
     }
     Ok(())

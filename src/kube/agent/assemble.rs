@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use super::Pod;
 use super::knowledge::Knowledge;
 use crate::config::{
-    Address, Config, Discovered, File, KeySource, List, Listen, PodPort, PodPorts, Policy, Secret,
-    Service,
+    Address, Config, Discovered, File, KeySource, List, Listen, Mode, PodPort, PodPorts, Policy,
+    Secret, Service,
 };
 use crate::kube::KubeError;
 use crate::kube::pod::{self, Capture};
@@ -44,6 +44,8 @@ pub fn config(pod: &Pod, known: &Knowledge, is_stale: bool) -> Result<Config, Ku
         };
         context.keys = List(mesh.context_keys.iter().map(key).collect());
     }
+    // The switch for an incident must reach every pod.
+    config.mode = pod.settings.mode.filter(|_| config.mode != Mode::Bypass).unwrap_or(config.mode);
     config.drain.delay = pod.settings.drain_delay.unwrap_or(config.drain.delay);
     config.drain.timeout = pod.settings.drain_timeout.unwrap_or(config.drain.timeout);
     open_ports(pod, own, &mut config);
@@ -79,6 +81,7 @@ fn service(pod: &Pod, entry: &Entry, state: Option<&wire::Service>, is_stale: bo
     let mut discovered = Discovered {
         uid: state.map(|state| state.uid.clone()).unwrap_or_default(),
         unmeshed: Vec::new(),
+        policy: state.and_then(|state| state.policy.clone()).unwrap_or_default(),
     };
 
     // Behind one address, all must take the same kind of connection.

@@ -173,13 +173,8 @@ impl Follower {
         let waiting = std::mem::take(&mut self.waiting);
         let Some(known) = &self.knowledge else { return };
         self.was_stale = Some(is_stale);
-        let config = match assemble::config(&self.pod, known, is_stale) {
-            Ok(config) => config,
-            Err(error) => {
-                METRICS.config_rejected.set(1);
-                return tracing::error!(%error, "config rejected; the last good one stays in force");
-            }
-        };
+        let config =
+            assemble::config(&self.pod, known, is_stale).map_err(|error| error.to_string());
         let State { catalog, mesh, .. } = &known.state;
         let entries = catalog.as_deref().unwrap_or_default();
         self.finder

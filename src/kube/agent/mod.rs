@@ -29,7 +29,7 @@ pub struct Agent {
 
 /// Drop it once the config is in force: calls are waiting for that.
 pub struct Desired {
-    pub config: Config,
+    pub config: Result<Config, String>,
     _waiting: Vec<oneshot::Sender<()>>,
 }
 

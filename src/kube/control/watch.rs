@@ -192,7 +192,7 @@ impl Starter {
                 match event {
                     Ok(_) => changes.send_replace(()),
                     Err(error) => {
-                        tracing::warn!(%error, "the watch of {name} broke, and will resume")
+                        tracing::warn!(%error, "the watch of {name} broke, and will resume");
                     }
                 }
             }

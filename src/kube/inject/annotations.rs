@@ -6,11 +6,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::{Value as Json, json};
 
-use crate::config::{Fault, Span, suggest};
+use crate::config::{Fault, Mode, Span, suggest};
 use crate::kube::capture::Exclusions;
 
 const PREFIX: &str = "nearside.io/";
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 12] = [
+    "mode",
     "inject",
     "capture",
     "cpu-request",
@@ -27,6 +28,7 @@ const MAX_EXCLUSIONS: usize = 256;
 
 pub struct Choices {
     pub is_proxy: bool,
+    pub mode: Option<Mode>,
     pub resources: Json,
     pub exclusions: Exclusions,
     pub drain_delay: Option<Span>,
@@ -37,6 +39,7 @@ impl Choices {
     pub fn read(defaults: &BTreeMap<String, String>, own: &Json) -> Result<Self, Fault> {
         let mut choices = Self {
             is_proxy: false,
+            mode: None,
             resources: json!({
                 "requests": { "cpu": "20m", "memory": "32Mi" },
                 "limits": { "memory": "256Mi" },
@@ -75,8 +78,13 @@ impl Choices {
         };
         match name {
             "inject" => {}
+            "mode" => {
+                let hint =
+                    "write `enforce`, `observe` or `bypass`; `proxy` goes in `nearside.io/capture`";
+                self.mode = serde_json::from_value(value.into()).map_err(|_| bad(hint))?;
+            }
             "capture" if matches!(value, "transparent" | "proxy") => {
-                self.is_proxy = value == "proxy"
+                self.is_proxy = value == "proxy";
             }
             "capture" => return Err(bad("write `transparent` or `proxy`")),
             "cpu-request" | "cpu-limit" | "memory-request" | "memory-limit" => {

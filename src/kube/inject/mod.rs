@@ -109,13 +109,14 @@ impl Injector {
         let (probes, has_hooks) = (rewriter.probes, rewriter.has_hooks);
         if choices.is_proxy {
             for_each_container(spec, |container, _| {
-                containers::point_at_proxy(container, &choices, &mut undo)
+                containers::point_at_proxy(container, &choices, &mut undo);
             });
         }
         let settings = Settings {
             version: 1,
             control: self.control_namespace.clone(),
             capture,
+            mode: choices.mode,
             drain_delay: Some(delay),
             drain_timeout: Some(timeout),
             probes,

@@ -1,0 +1,17 @@
+//! Numbers as people read them.
+
+pub fn count(number: u64) -> String {
+    let digits = number.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    groups.join(",")
+}
+
+/// Never rounds something to nothing.
+pub fn share(part: u64, whole: u64) -> String {
+    match part.saturating_mul(10_000) / whole.max(1) {
+        0 if part == 0 => "0%".to_owned(),
+        0 => "under 0.01%".to_owned(),
+        small @ ..100 => format!("0.{small:02}%"),
+        large => format!("{}.{}%", large / 100, large % 100 / 10),
+    }
+}

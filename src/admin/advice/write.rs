@@ -1,0 +1,239 @@
+//! Writes the advice as a config, or as `ServicePolicy` objects. Both keep what is there already.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value as Json, json};
+
+use super::{Advice, Change, label, name_of};
+use crate::config::{Pattern, Policy};
+
+impl Advice {
+    pub fn as_config(&self) -> String {
+        let mut notes = vec![
+            String::new(),
+            "Each section below replaces the one of its name. Then remove `mode: observe`."
+                .to_owned(),
+        ];
+        let mut config = json!({ "version": 1 });
+        let mut services = Map::new();
+        for listed in self.views.iter().rev().filter_map(|view| view.config["services"].as_object())
+        {
+            services.extend(listed.clone());
+        }
+        for name in self.changed_services() {
+            let service = services.entry(name).or_insert(json!({}));
+            self.change_service(name, service);
+        }
+        // What the services and limits depend on.
+        for key in ["caller", "context", "tls", "service_defaults"] {
+            config[key] = self.section(key).clone();
+        }
+        config["services"] = services.into();
+        let own_name = name_of(&self.views[0]);
+        for (name, limits) in self.limits() {
+            if self.views.iter().all(|view| name_of(view) == own_name) {
+                let mut inbound = self.section("inbound").clone();
+                append(&mut inbound["limits"], limits);
+                for key in ["name", "cluster", "events"] {
+                    config[key] = self.section(key).clone();
+                }
+                config["inbound"] = inbound;
+            } else {
+                notes.push(format!("For `inbound.limits` of {name} alone:"));
+                notes.extend(limits.iter().map(|limit| format!("  - {limit}")));
+            }
+        }
+        // A file would take it for a variable.
+        comments(self.summary().into_iter().chain(notes))
+            + "\n"
+            + &yaml(&tidied(config)).replace("${", "$${")
+    }
+
+    pub fn as_policies(&self) -> String {
+        let mut specs: BTreeMap<&str, Json> = BTreeMap::new();
+        let mut notes = Vec::new();
+        let mut spec_of = |name: &str| {
+            let known = self.views.iter().find_map(|view| view.policies.get_key_value(name));
+            let is_in_cluster = self.views.iter().any(|view| !view.policies.is_empty());
+            if known.is_none() && is_in_cluster {
+                notes.push(format!("{name} is no Service, so it has no policy below. Its place is the chart's `config.services`."));
+                return None;
+            }
+            Some(known.map(|(_, spec)| spec.clone()).filter(Json::is_object).unwrap_or(json!({})))
+        };
+        for name in self.changed_services() {
+            let of_file = || tidied(outbound_half(self.service(name)));
+            let Some(spec) = spec_of(name) else { continue };
+            let spec = if self.views.iter().all(|view| view.policies.is_empty()) {
+                of_file()
+            } else {
+                spec
+            };
+            self.change_service(name, specs.entry(policy_name(name)).or_insert(spec));
+        }
+        for (name, limits) in self.limits() {
+            let Some(spec) = spec_of(name).filter(|_| !name.contains(' ')) else { continue };
+            append(&mut specs.entry(name).or_insert(spec)["inbound"]["limits"], limits);
+        }
+        let manifest = |(name, spec): (&str, Json)| {
+            let (name, namespace) =
+                name.split_once('.').map_or((name, None), |(name, rest)| (name, Some(rest)));
+            let metadata = tidied(json!({ "name": name, "namespace": namespace }));
+            let version = format!("{}/{}", Policy::GROUP, Policy::VERSION);
+            format!(
+                "---\n{}",
+                yaml(
+                    &json!({ "apiVersion": version, "kind": Policy::KIND, "metadata": metadata, "spec": spec })
+                )
+            )
+        };
+        comments(self.summary().into_iter().chain(notes))
+            + &specs.into_iter().map(manifest).collect::<String>()
+    }
+
+    fn changed_services(&self) -> Vec<&str> {
+        let mut names = Vec::new();
+        for suggestion in &self.suggestions {
+            if let Change::Route { shape, send_context, .. } = &suggestion.change {
+                names.extend(
+                    send_context.iter().chain([&self.shapes[*shape].service]).map(String::as_str),
+                );
+            }
+        }
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    fn change_service(&self, name: &str, service: &mut Json) {
+        for suggestion in &self.suggestions {
+            let Change::Route { shape, key, value, send_context } = &suggestion.change else {
+                continue;
+            };
+            if send_context.contains(name) {
+                service["send_context"] = true.into();
+            }
+            let shape = &self.shapes[*shape];
+            if shape.service != name {
+                continue;
+            }
+            let inherited = self.section("service_defaults").get("routes");
+            let mut routes =
+                listed(service.get("routes").or(inherited).cloned().unwrap_or_default());
+            let own = route_for(&mut routes, &shape.pattern, &shape.route);
+            routes[own][key] = value.clone();
+            // `/users/{id}` also matches `/users/export`, which has evidence of its own.
+            let pattern: Option<Pattern> = shape.pattern.parse().ok();
+            let is_covered = |other: &str| {
+                let path = other.strip_prefix("GET ").filter(|_| other != shape.pattern);
+                pattern
+                    .as_ref()
+                    .zip(path)
+                    .is_some_and(|(own, path)| own.matches(&http::Method::GET, path))
+            };
+            for other in self.shapes.iter().filter(|other| {
+                other.service == name && other.route == shape.route && is_covered(&other.pattern)
+            }) {
+                let (narrow, wide) = (
+                    route_for(&mut routes, &other.pattern, &other.route),
+                    route_for(&mut routes, &shape.pattern, &shape.route),
+                );
+                if narrow > wide {
+                    routes[wide..=narrow].rotate_right(1);
+                }
+            }
+            service["routes"] = routes.into();
+        }
+    }
+
+    /// By the sidecar's name.
+    fn limits(&self) -> BTreeMap<&str, Vec<Json>> {
+        let mut all: BTreeMap<_, Vec<Json>> = BTreeMap::new();
+        for suggestion in &self.suggestions {
+            let Change::Limits { view, limits } = &suggestion.change else { continue };
+            let own = all.entry(name_of(&self.views[*view])).or_default();
+            own.retain(|other| !limits.iter().any(|limit| other["name"] == limit["name"]));
+            own.extend_from_slice(limits);
+        }
+        all
+    }
+}
+
+/// Finds or adds the route that has this pattern alone. A new one goes just before the route that
+/// its calls were on, with that route's other keys.
+fn route_for(routes: &mut Vec<Json>, pattern: &str, was_on: &str) -> usize {
+    let is_own = |route: &Json| route["match"] == pattern || route["match"] == json!([pattern]);
+    routes.iter().position(is_own).unwrap_or_else(|| {
+        let at = routes.iter().position(|route| label(route) == was_on).unwrap_or(routes.len());
+        let mut route = routes.get(at).cloned().unwrap_or(json!({}));
+        route["match"] = pattern.into();
+        // These are about the old pattern.
+        route.as_object_mut().into_iter().for_each(|keys| {
+            keys.retain(|key, _| !["name", "invalidates"].contains(&key.as_str()));
+        });
+        if route["batch"].is_object() {
+            return at;
+        }
+        routes.insert(at, route);
+        at
+    })
+}
+
+fn outbound_half(service: &Json) -> Json {
+    let keys = ["timeout", "balance", "warm_up", "retry", "pool", "send_context", "routes"];
+    keys.into_iter().map(|key| (key, service[key].clone())).collect()
+}
+
+/// Without the port.
+fn policy_name(service: &str) -> &str {
+    service.match_indices('.').nth(1).map_or(service, |(at, _)| &service[..at])
+}
+
+fn listed(one_or_more: Json) -> Vec<Json> {
+    match one_or_more {
+        Json::Array(items) => items,
+        Json::Null => Vec::new(),
+        one => vec![one],
+    }
+}
+
+fn append(list: &mut Json, more: Vec<Json>) {
+    *list = listed(list.take()).into_iter().chain(more).collect();
+}
+
+/// Without keys that only say what their absence would.
+fn tidied(json: Json) -> Json {
+    let is_idle = |key: &str, value: &Json| match value {
+        Json::Null => true,
+        Json::Array(items) => items.is_empty() && !["identity", "headers", "routes"].contains(&key),
+        Json::Object(keys) => {
+            keys.is_empty() && ["service_defaults", "plans", "overrides", "headers"].contains(&key)
+        }
+        Json::Bool(false) => ["read_only", "stream", "heuristic", "required"].contains(&key),
+        _ => false,
+    };
+    // These hold the user's own JSON.
+    let entry = |(key, value): (String, Json)| {
+        let value = if ["body", "wrap"].contains(&key.as_str()) { value } else { tidied(value) };
+        (!is_idle(&key, &value)).then_some((key, value))
+    };
+    match json {
+        Json::Object(keys) => keys.into_iter().filter_map(entry).collect(),
+        Json::Array(items) => items.into_iter().map(tidied).collect(),
+        other => other,
+    }
+}
+
+fn yaml(json: &Json) -> String {
+    let options =
+        serde_saphyr::ser_options! { prefer_block_scalars: false, compact_list_indent: false };
+    serde_saphyr::to_string_with_options(json, options).unwrap_or_default()
+}
+
+/// Whatever a name holds, it stays inside its comment.
+fn comments(lines: impl Iterator<Item = String>) -> String {
+    let is_break = |sign: char| sign.is_control() || matches!(sign, '\u{2028}' | '\u{2029}');
+    lines
+        .map(|line| format!("# {}", line.replace(is_break, " ")).trim_end().to_owned() + "\n")
+        .collect()
+}

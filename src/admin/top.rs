@@ -1,0 +1,226 @@
+//! Draws what a sidecar did between two looks.
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Cell, Row, Table, Widget};
+
+use super::figures::{Figures, RouteFigures};
+use crate::config::Mode;
+
+const MAX_RULES: usize = 8;
+
+pub struct Top<'a> {
+    pub before: &'a Figures,
+    pub now: &'a Figures,
+    /// Why the figures are old.
+    pub trouble: Option<&'a str>,
+    pub first_row: usize,
+}
+
+impl Top<'_> {
+    /// Enough for every row.
+    pub fn height(&self) -> u16 {
+        u16::try_from(self.now.routes.len() + self.rule_lines() + 4).unwrap_or(u16::MAX)
+    }
+
+    fn rule_lines(&self) -> usize {
+        if self.now.rules.is_empty() { 0 } else { self.now.rules.len().min(MAX_RULES) + 2 }
+    }
+
+    /// A sidecar that has restarted counts from zero.
+    fn rate(&self, now: u64, before: u64) -> f64 {
+        number(now.saturating_sub(before)) / (self.now.seconds - self.before.seconds).max(0.001)
+    }
+
+    fn heading(&self) -> [Line<'_>; 2] {
+        let now = self.now;
+        let total =
+            |figures: &Figures, of: fn(&RouteFigures) -> u64| figures.routes.iter().map(of).sum();
+        let rate = |of| amount(self.rate(total(now, of), total(self.before, of)));
+        let state = match (now.is_draining, now.mode) {
+            (true, _) => "draining".red(),
+            (_, Mode::Enforce) => "enforce".green(),
+            (_, Mode::Observe) => "observe".yellow(),
+            (_, Mode::Bypass) => "bypass".red(),
+        };
+        let calls = format!(
+            "   calls a second: {} asked, {} sent",
+            rate(|own| own.asked),
+            rate(|own| own.sent)
+        );
+        let problem = self.trouble.or(now.reload_error.as_deref()).unwrap_or_default();
+        [
+            Line::from(vec![
+                plain(&format!("nearside {}  ", now.name)).bold(),
+                state,
+                calls.into(),
+            ]),
+            Line::from(plain(problem).red()),
+        ]
+    }
+
+    fn routes(&self) -> Table<'_> {
+        let nothing = RouteFigures::default();
+        let mut rows: Vec<_> = self
+            .now
+            .routes
+            .iter()
+            .map(|now| {
+                let is_same = |own: &&RouteFigures| {
+                    (own.is_inbound, &own.service, &own.route)
+                        == (now.is_inbound, &now.service, &now.route)
+                };
+                (now, self.before.routes.iter().find(is_same).unwrap_or(&nothing))
+            })
+            .collect();
+        rows.sort_by_key(|(now, before)| {
+            (!now.is_inbound, std::cmp::Reverse(now.requests.saturating_sub(before.requests)))
+        });
+        let row = |&(now, before): &(&RouteFigures, &RouteFigures)| {
+            let rate = |of: fn(&RouteFigures) -> u64| self.rate(of(now), of(before));
+            let alarming = |rate: f64| {
+                right(amount(rate)).fg(if rate > 0.0 { Color::Red } else { Color::Reset })
+            };
+            let saved = |of| {
+                if rate(of) > 0.0 {
+                    format!("{:.0}%", 100.0 * (rate(of) / rate(|own| own.asked)).min(1.0))
+                } else {
+                    "-".into()
+                }
+            };
+            let wrong = (now.compared > 0).then(|| {
+                format!("{:.2}%", 100.0 * number(now.would_be_wrong) / number(now.compared))
+            });
+            let or_other =
+                |text: &str| if text.is_empty() { "(other)".to_owned() } else { plain(text) };
+            Row::new([
+                Cell::from(if now.is_inbound { "in".to_owned() } else { or_other(&now.service) }),
+                Cell::from(or_other(&now.route)),
+                right(amount(rate(|own| own.requests))),
+                right(latency(now, before, 0.5)),
+                right(latency(now, before, 0.99)),
+                alarming(rate(|own| own.failed)),
+                alarming(rate(|own| own.refused)),
+                right(saved(|own| own.saved)).green(),
+                right(saved(|own| own.would_save)).yellow(),
+                right(wrong.unwrap_or("-".into())),
+            ])
+        };
+        let numbers = [
+            ("REQ/S", 6),
+            ("P50", 6),
+            ("P99", 6),
+            ("5XX/S", 5),
+            ("429/S", 5),
+            ("SAVED", 5),
+            ("WOULD", 5),
+            ("WRONG", 7),
+        ];
+        let header = ["TO", "ROUTE"]
+            .map(Cell::from)
+            .into_iter()
+            .chain(numbers.map(|(name, _)| right(name.into())));
+        let widths = [Constraint::Fill(2), Constraint::Fill(3)]
+            .into_iter()
+            .chain(numbers.map(|(_, width)| Constraint::Length(width)));
+        Table::new(rows.iter().skip(self.first_row).map(row), widths)
+            .header(Row::new(header).style(Style::new().reversed()))
+    }
+
+    fn rules(&self) -> Table<'_> {
+        let mut rules: Vec<_> = self.now.rules.iter().collect();
+        rules.sort_by_key(|rule| std::cmp::Reverse(rule.refusals));
+        let rows = rules.into_iter().map(|rule| {
+            let before = self.before.rules.iter().find(|own| {
+                (&own.kind, &own.name, own.is_observed)
+                    == (&rule.kind, &rule.name, rule.is_observed)
+            });
+            let worst = self
+                .now
+                .most_limited
+                .iter()
+                .find(|one| rule.kind == "limit" && one.limit == rule.name);
+            Row::new([
+                Cell::from(format!(
+                    "{} {}{}",
+                    rule.kind,
+                    rule.name,
+                    if rule.is_observed { " (would refuse)" } else { "" }
+                )),
+                right(amount(self.rate(rule.refusals, before.map_or(0, |own| own.refusals)))),
+                right(rule.refusals.to_string()),
+                Cell::from(worst.map(|one| plain(&one.name)).unwrap_or_default()),
+            ])
+        });
+        let header = Row::new([
+            Cell::from("RULE"),
+            right("REFUSED/S".into()),
+            right("IN ALL".into()),
+            Cell::from("MOST LIMITED"),
+        ]);
+        let widths = [
+            Constraint::Fill(1),
+            Constraint::Length(9),
+            Constraint::Length(10),
+            Constraint::Fill(1),
+        ];
+        Table::new(rows, widths)
+            .column_spacing(2)
+            .header(header.style(Style::new().reversed()).top_margin(1))
+    }
+}
+
+impl Widget for &Top<'_> {
+    fn render(self, area: Rect, buffer: &mut Buffer) {
+        let rules = u16::try_from(self.rule_lines()).unwrap_or_default();
+        let parts = [Constraint::Length(2), Constraint::Fill(1), Constraint::Length(rules)];
+        let [heading, routes, rules] = area.layout(&Layout::vertical(parts));
+        ratatui::text::Text::from_iter(self.heading()).render(heading, buffer);
+        self.routes().render(routes, buffer);
+        self.rules().render(rules, buffer);
+    }
+}
+
+/// Within its bucket, a quantile is placed as Prometheus places it.
+fn latency(now: &RouteFigures, before: &RouteFigures, quantile: f64) -> String {
+    let rank = quantile * number(now.requests.saturating_sub(before.requests));
+    let mut below = (0.0, 0.0);
+    for (at, &(bound, count)) in now.latency.iter().enumerate().filter(|_| rank > 0.0) {
+        let count = number(count.saturating_sub(before.latency.get(at).map_or(0, |own| own.1)));
+        if count >= rank {
+            let seconds = below.0 + (bound - below.0) * (rank - below.1) / (count - below.1);
+            return if seconds < 1.0 {
+                format!("{}ms", amount(seconds * 1000.0))
+            } else {
+                format!("{}s", amount(seconds))
+            };
+        }
+        below = (bound, count);
+    }
+    if rank > 0.0 { format!(">{}s", below.0) } else { "-".to_owned() }
+}
+
+fn amount(value: f64) -> String {
+    match value {
+        ..=0.0 => "0".to_owned(),
+        ..10.0 => format!("{value:.1}"),
+        ..10_000.0 => format!("{value:.0}"),
+        _ => format!("{:.0}k", value / 1000.0),
+    }
+}
+
+#[expect(clippy::cast_precision_loss, reason = "it is only shown")]
+fn number(count: u64) -> f64 {
+    count as f64
+}
+
+fn right(text: String) -> Cell<'static> {
+    Line::from(text).right_aligned().into()
+}
+
+/// A name must not be able to steer the terminal.
+fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}

@@ -1,0 +1,104 @@
+//! Tells whether two answers are the same, without holding either back or keeping it.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::StatusCode;
+use http_body::{Frame, SizeHint};
+
+use super::{Body, BodyError, Response, Stored};
+
+/// Of an answer's status and body.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Fingerprint(pub u64);
+
+impl Fingerprint {
+    pub fn of(stored: &Stored) -> Self {
+        Self::from(hasher(stored.status).update(&stored.body))
+    }
+
+    /// Calls `ended` when the body has gone by, with `None` if it was cut short or too large.
+    pub fn take(
+        response: &mut Response,
+        max_bytes: usize,
+        ended: impl FnOnce(Option<Self>) + Unpin + 'static,
+    ) {
+        Stored::unpack(response);
+        let hasher = hasher(response.status());
+        match response.body() {
+            Body::Tunnel(_) => ended(None),
+            body if body.is_empty() => ended(Some(Self::from(&hasher))),
+            _ => {
+                let body = std::mem::take(response.body_mut());
+                *response.body_mut() =
+                    Body::wrap(Tapped { body, hasher, room: max_bytes, ended: Some(ended) });
+            }
+        }
+    }
+
+    fn from(hasher: &blake3::Hasher) -> Self {
+        Self(super::Digest(hasher.finalize().into()).short())
+    }
+}
+
+fn hasher(status: StatusCode) -> blake3::Hasher {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(status.as_str().as_bytes());
+    hasher
+}
+
+struct Tapped<F: FnOnce(Option<Fingerprint>)> {
+    body: Body,
+    hasher: blake3::Hasher,
+    room: usize,
+    ended: Option<F>,
+}
+
+impl<F: FnOnce(Option<Fingerprint>)> Tapped<F> {
+    fn end(&mut self, is_whole: bool) {
+        if let Some(ended) = self.ended.take() {
+            ended(is_whole.then(|| Fingerprint::from(&self.hasher)));
+        }
+    }
+}
+
+impl<F: FnOnce(Option<Fingerprint>) + Unpin> http_body::Body for Tapped<F> {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        match frame.as_ref().map(|frame| frame.as_ref().ok().and_then(Frame::data_ref)) {
+            _ if self.ended.is_none() => {}
+            None => self.end(true),
+            Some(Some(piece)) if piece.len() <= self.room => {
+                self.room -= piece.len();
+                self.hasher.update(piece);
+                // hyper does not ask again once it has the whole length.
+                if self.body.is_empty() {
+                    self.end(true);
+                }
+            }
+            Some(_) => self.end(false),
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl<F: FnOnce(Option<Fingerprint>)> Drop for Tapped<F> {
+    fn drop(&mut self) {
+        self.end(false);
+    }
+}

@@ -1,0 +1,68 @@
+//! The callers that a limit refuses most, in fixed memory (the Space-Saving algorithm).
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::table::Id;
+
+const SEATS: usize = 16;
+
+#[derive(Default)]
+pub struct Offenders(Mutex<Vec<Seat>>);
+
+struct Seat {
+    id: Id,
+    name: String,
+    count: u64,
+    /// What it took over from the caller whose seat it got.
+    inherited: u64,
+}
+
+#[derive(Debug, Clone, Deserialize, Serialize)]
+pub struct Offender {
+    pub limit: String,
+    pub name: String,
+    /// At least.
+    pub refusals: u64,
+    pub is_observed: bool,
+}
+
+impl Offenders {
+    pub fn note(&self, id: Id, name: impl FnOnce() -> String) {
+        let mut seats = self.0.lock();
+        if let Some(seat) = seats.iter_mut().find(|seat| seat.id == id) {
+            seat.count += 1;
+        } else if seats.len() < SEATS {
+            seats.push(Seat { id, name: name(), count: 1, inherited: 0 });
+        } else if let Some(least) = seats.iter_mut().min_by_key(|seat| seat.count) {
+            *least = Seat { id, name: name(), count: least.count + 1, inherited: least.count };
+        }
+    }
+
+    pub fn list(&self, limit: &str, is_observed: bool) -> Vec<Offender> {
+        let offender = |seat: &Seat| Offender {
+            limit: limit.to_owned(),
+            name: seat.name.clone(),
+            refusals: seat.count - seat.inherited,
+            is_observed,
+        };
+        self.0.lock().iter().map(offender).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_heavy_caller_keeps_its_seat_among_any_number_of_light_ones() {
+        let offenders = Offenders::default();
+        for light in 10..10_000 {
+            offenders.note(Id(light), String::new);
+            offenders.note(Id(2), || "heavy".to_owned());
+        }
+        let list = offenders.list("a", false);
+        let worst = list.iter().max_by_key(|one| one.refusals).unwrap();
+        assert_eq!((list.len(), &*worst.name, worst.refusals), (SEATS, "heavy", 9990));
+    }
+}
