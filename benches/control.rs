@@ -87,10 +87,10 @@ async fn measure(api: &Api) -> Fallible<()> {
             sleep(Duration::from_millis(500)).await;
             let began = Instant::now();
             if what == "policy" {
-                api.set_policy(service, round).await?
+                api.set_policy(service, round).await?;
             } else {
-                api.set_endpoints(service, round).await?
-            };
+                api.set_endpoints(service, round).await?;
+            }
             times.push(until_heard_by(count, began).await?);
         }
         times.sort_by(f64::total_cmp);

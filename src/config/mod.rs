@@ -39,7 +39,7 @@ pub use load::{Sources, Stamp, complete, load};
 pub use pattern::{Extent, Pattern};
 pub use peers::{Identity, Peer, Peers};
 pub use pod::{Discovered, PodPort, PodPorts};
-pub use policy::check_manifests;
+pub use policy::{Callers, check_manifests};
 pub use quantity::{Percent, Rate, Ratio, Size, Span, Timeout};
 pub use reading::Readings;
 pub use scalar::{FieldName, List};

@@ -1,6 +1,6 @@
 //! What `mode` leaves of a config.
 
-use super::{Config, Context, KeySource, List, Mode, Secret, Unlisted};
+use super::{Caller, Config, Context, Deny, KeySource, List, Mode, Secret, Unlisted};
 
 impl Config {
     /// With every `mode` filled in, and without what is not to run.
@@ -46,6 +46,13 @@ impl Config {
         config.inbound.shed = None;
         config.outbound.iter_mut().for_each(|outbound| outbound.unlisted = Unlisted::Pass);
         config
+    }
+
+    pub fn has_rules_for_http(&self) -> bool {
+        let inbound = &self.inbound;
+        self.caller != Caller::default()
+            || !inbound.limits.is_empty()
+            || !inbound.deny.iter().all(Deny::is_about_peers)
     }
 
     /// For a config that is `in_effect`.

@@ -1,7 +1,7 @@
 //! The parts of a config that Kubernetes supplies, and no file can.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value as Json, json};
 
@@ -49,6 +49,7 @@ pub struct PodPort {
 pub struct Discovered {
     /// Its answers stay good while this does, however its pods come and go.
     pub uid: String,
+    pub addresses: Vec<SocketAddr>,
     /// Endpoints that have no sidecar.
     pub unmeshed: Vec<Address>,
     /// As it was written, for advice to build on.

@@ -8,7 +8,17 @@ use super::document::Document;
 use super::error::{ConfigError, Fault};
 use super::json::{self, Variables};
 use super::validate::{self, Violation};
-use super::{Config, Deny, Jwks, Policy, PolicyInbound, Service, TlsMode, text};
+use super::{
+    Caller, Config, Jwks, Jwt, List, Policy, PolicyInbound, Service, Share, Source, TlsMode, Trust,
+    text,
+};
+
+/// How a calling sidecar names callers, and how the mesh does.
+#[derive(Clone, Copy)]
+pub struct Callers<'a> {
+    pub mesh_wide: &'a Caller,
+    pub own: &'a Caller,
+}
 
 impl Policy {
     pub const KIND: &str = "ServicePolicy";
@@ -46,8 +56,24 @@ impl Policy {
         Ok(policy)
     }
 
-    /// The half that callers' sidecars enforce.
-    pub fn outbound(&self) -> Service {
+    /// The half that callers' sidecars enforce. One that names callers otherwise than the service
+    /// does cannot tell who may share an answer.
+    pub fn outbound_for(&self, callers: Callers<'_>) -> Service {
+        let (mut service, its) = (self.outbound(), self.caller_over(callers.mesh_wide));
+        if (&its.customer, &its.user) != (&callers.own.customer, &callers.own.user) {
+            for route in service.routes.iter_mut().flat_map(|routes| &mut routes.0) {
+                let of_facts = route.propagate.as_mut().and_then(|own| own.share.as_mut());
+                let personal = of_facts
+                    .into_iter()
+                    .chain([&mut route.share])
+                    .filter(|share| **share != Share::Everyone);
+                personal.for_each(|share| *share = Share::Exact);
+            }
+        }
+        service
+    }
+
+    fn outbound(&self) -> Service {
         Service {
             timeout: self.timeout,
             balance: self.balance.clone(),
@@ -73,9 +99,7 @@ impl Policy {
         inbound.deny.0.extend_from_slice(&own.deny);
         inbound.routes.0.splice(..0, own.routes.iter().cloned());
         inbound.shed = own.shed.clone().or(inbound.shed.take());
-        if let Some(caller) = &self.caller {
-            config.caller = caller.clone();
-        }
+        config.caller = self.caller_over(&config.caller);
         if let Some((tls, own)) = config.tls.as_mut().zip(self.tls.as_ref()) {
             tls.mode = own.mode;
         }
@@ -85,15 +109,24 @@ impl Policy {
         self.tls.as_ref().is_some_and(|tls| tls.mode == TlsMode::Strict)
     }
 
-    /// Whether it has a rule that a caller could dodge by not looking like HTTP.
-    pub fn needs_http(&self) -> bool {
-        let inbound = &self.inbound;
-        self.caller.is_some()
-            || self.routes.is_some()
-            || self.send_context == Some(true)
-            || inbound.shed.is_some()
-            || !(inbound.limits.is_empty() && inbound.routes.is_empty())
-            || !inbound.deny.iter().all(Deny::is_about_peers)
+    /// What it leaves out stays as it was, and so does a token that is required.
+    fn caller_over(&self, base: &Caller) -> Caller {
+        let Some(own) = &self.caller else { return base.clone() };
+        let or = |own: &List<Source>, base: &List<Source>| {
+            if own.is_empty() { base } else { own }.clone()
+        };
+        let is_required = base.jwt.as_ref().is_some_and(|jwt| jwt.required);
+        Caller {
+            customer: or(&own.customer, &base.customer),
+            user: or(&own.user, &base.user),
+            plan: or(&own.plan, &base.plan),
+            jwt: own
+                .jwt
+                .clone()
+                .map(|jwt| Jwt { required: jwt.required || is_required, ..jwt })
+                .or(base.jwt.clone()),
+            trust: if own.trust == Trust::default() { &base.trust } else { &own.trust }.clone(),
+        }
     }
 }
 
@@ -162,6 +195,21 @@ mod tests {
         }
         let policy = Policy::read(&json!({ "routes": { "match": "/a", "name": "${HOME}" } }));
         assert_eq!(policy.unwrap().routes.unwrap()[0].label(), "${HOME}");
+    }
+
+    #[test]
+    fn a_caller_that_names_customers_otherwise_shares_nothing_between_them() {
+        let route = json!({ "match": "/a", "share": "customer" });
+        let policy = Policy::read(
+            &json!({ "caller": { "customer": { "header": "x-account" } }, "routes": route }),
+        )
+        .unwrap();
+        let share = |own: &Caller| {
+            policy.outbound_for(Callers { mesh_wide: &Caller::default(), own }).routes.unwrap()[0]
+                .share
+        };
+        assert_eq!(share(policy.caller.as_ref().unwrap()), Share::Customer);
+        assert_eq!(share(&Caller::default()), Share::Exact);
     }
 
     #[test]

@@ -22,5 +22,7 @@ pub fn warnings(config: &Config) -> Vec<String> {
         routes.into_iter().flat_map(|routes| routes.iter()).map(move |route| (name, route))
     });
     let of_routes = routes.filter_map(|(name, route)| of_route(name, route));
-    of_routes.chain(config.telemetry.ignored_variables.iter().cloned()).collect()
+    of_routes
+        .chain(config.telemetry.ignored_variables.iter().chain(&config.warnings).cloned())
+        .collect()
 }

@@ -1,6 +1,7 @@
 //! Which service a call is for, and where it goes.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -25,6 +26,8 @@ const MAX_CONNECTORS: usize = 1024;
 pub struct Directory {
     /// A service's name is one of its hosts.
     by_host: HashMap<String, Arc<Service>>,
+    /// Kubernetes Services. Their names follow the order of their ports, so only an address is sure.
+    by_address: HashMap<SocketAddr, Arc<Service>>,
     caller: config::Caller,
     allows_unlisted: bool,
     /// Stands for every host that is not listed.
@@ -46,7 +49,7 @@ impl Directory {
         let own_name = config.name.as_deref().unwrap_or_default();
         let keeps_callers = previous.is_some_and(|old| old.caller.names_alike(&config.caller));
         let discovery = Discovery::new(config.dns.as_ref());
-        let mut by_host = HashMap::default();
+        let (mut by_host, mut by_address) = (HashMap::default(), HashMap::default());
         for (name, service) in &config.services {
             let old = previous.and_then(|old| old.find(name)).filter(|old| *old.name == **name);
             let own = service.or(&config.service_defaults);
@@ -54,11 +57,14 @@ impl Directory {
                 Reaching::new(name, &own, config, &discovery, old.map(|old| &old.reaching))?;
             let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
             let built = Arc::new(Service::new(own_name, name, own, reaching, old));
+            let addresses = service.discovered.iter().flat_map(|own| &own.addresses);
+            by_address.extend(addresses.map(|address| (*address, Arc::clone(&built))));
             by_host.extend(service.host_names(name).map(|host| (host, Arc::clone(&built))));
         }
         let outbound = config.outbound.as_ref();
         Ok(Self {
             by_host,
+            by_address,
             caller: config.caller.clone(),
             allows_unlisted: outbound.is_some_and(|on| on.unlisted == Unlisted::Pass),
             unlisted: Service::bare(own_name, ""),
@@ -93,17 +99,33 @@ impl Directory {
         let finder = self.finder.as_ref()?;
         let address = ends()?.original?;
         let place = finder.place_of(address).await;
-        if let Some(name) = place.service.clone().filter(|name| self.find(name).is_none()) {
+        let is_new = |name: &Arc<str>| {
+            if place.is_one_host {
+                self.find(name).is_none()
+            } else {
+                !self.by_address.contains_key(&address)
+            }
+        };
+        if let Some(name) = place.service.clone().filter(is_new) {
             Arc::clone(finder).introduce(name).await;
         }
         Some(Heading { address, place })
     }
 
-    /// Set for the first call that names a Kubernetes Service.
-    pub fn introduction(&self, request: &Request) -> Option<impl Future<Output = ()> + use<>> {
+    /// Set for a call to a Kubernetes Service that this directory lacks.
+    pub fn introduction(
+        &self,
+        request: &Request,
+        heading: Option<&Heading>,
+    ) -> Option<impl Future<Output = ()> + use<>> {
         let finder = self.finder.as_ref()?;
-        let name = finder.service_at(target::host_and_port(request)?)?;
-        self.find(&name).is_none().then(|| Arc::clone(finder).introduce(name))
+        let address = match heading {
+            Some(heading) => heading.address,
+            None => finder.address_of(target::host_and_port(request)?)?,
+        };
+        let name =
+            (!self.by_address.contains_key(&address)).then(|| finder.service_at(address))??;
+        Some(Arc::clone(finder).introduce(name))
     }
 
     /// Also readies the request for its origin. `only` is the service that owns the port.
@@ -140,17 +162,24 @@ impl Directory {
     }
 
     fn named(&self, (host, port): (&str, u16)) -> Option<&Service> {
-        let discovered = self.finder.as_ref().and_then(|finder| finder.service_at((host, port)));
-        discovered.map_or_else(|| self.configured(host), |name| self.find(&name).map(Arc::as_ref))
+        match self.finder.as_ref().and_then(|finder| finder.address_of((host, port))) {
+            Some(address) => self.by_address.get(&address).map(Arc::as_ref),
+            None => self.configured(host),
+        }
     }
 
     fn configured(&self, host: &str) -> Option<&Service> {
         self.find(host).map(Arc::as_ref).filter(|service| !service.is_discovered())
     }
 
-    fn captured(&self, Heading { place, .. }: &Heading) -> Result<&Service, Problem> {
+    fn captured(&self, Heading { address, place }: &Heading) -> Result<&Service, Problem> {
         let is_unmeshed_pod = place.is_one_host && place.identity.is_none();
-        let service = place.service.as_ref().and_then(|name| self.find(name));
+        if let Some(service) = self.by_address.get(address) {
+            return Ok(service);
+        }
+        let service =
+            place.service.as_ref().filter(|_| place.is_one_host).and_then(|name| self.find(name));
+        let service = service.filter(|service| service.reaching.endpoints.is_none());
         match service.filter(|service| !(service.sends_context && is_unmeshed_pod)) {
             Some(service) => Ok(service),
             None if place.identity.is_some() => Ok(&self.unlisted),

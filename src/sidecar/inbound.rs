@@ -24,6 +24,7 @@ use crate::upstream::Destination;
 
 pub struct Inbound {
     pub mode: Mode,
+    pub is_guarded: bool,
     pub survey: Option<(Arc<Survey>, Names)>,
     /// By `Protocol`.
     pub acceptors: Option<Arc<[Acceptor; 2]>>,
@@ -66,6 +67,10 @@ impl Pipeline for Inbound {
 
     fn protocol(&self) -> Protocol {
         self.app.protocol()
+    }
+
+    fn is_guarded(&self) -> bool {
+        self.is_guarded
     }
 
     fn acceptor(&self, protocol: Protocol) -> Option<&Acceptor> {

@@ -55,8 +55,12 @@ impl Pipeline for Outbound {
         self.directory.heading(ends).await
     }
 
-    fn preparation(&self, request: &Request) -> Option<impl Future<Output = ()> + use<>> {
-        self.directory.introduction(request)
+    fn preparation(
+        &self,
+        request: &Request,
+        heading: Option<&Heading>,
+    ) -> Option<impl Future<Output = ()> + use<>> {
+        self.directory.introduction(request, heading)
     }
 
     fn tunnel_for(&self, _: Peer<'_>, heading: Option<&Heading>) -> Result<Destination, Problem> {

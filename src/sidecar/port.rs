@@ -1,11 +1,12 @@
 //! One connection's way from a port to a pipeline: TLS, then requests or a tunnel.
 
 use std::future::poll_fn;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::header::CONNECTION;
 use tokio::time::{Instant, sleep};
 
@@ -43,12 +44,21 @@ pub trait Pipeline: Send + Sync + 'static {
         Protocol::Http
     }
 
+    /// Whether it has rules that only HTTP can be held to.
+    fn is_guarded(&self) -> bool {
+        false
+    }
+
     fn acceptor(&self, _protocol: Protocol) -> Option<&Acceptor> {
         None
     }
 
     /// Work that must be done before the request can be routed, and that replaces these settings.
-    fn preparation(&self, _request: &Request) -> Option<impl Future<Output = ()> + use<Self>> {
+    fn preparation(
+        &self,
+        _request: &Request,
+        _heading: Option<&Heading>,
+    ) -> Option<impl Future<Output = ()> + use<Self>> {
         None::<std::future::Ready<()>>
     }
 
@@ -104,6 +114,10 @@ impl<P: Pipeline> Port<P> {
     async fn open(&mut self, mut stream: Stream, guard: &Guard) -> Option<Stream> {
         let settings = self.listener.settings.load_full();
         self.heading = settings.heading(|| stream.ends()).await.map(Box::new);
+        if P::DIRECTION == Direction::Outbound && self.heading.is_some() {
+            // It is the pod's own app, though a redirected connection keeps the pod's address.
+            self.address = Ipv4Addr::LOCALHOST.into();
+        }
         let protocol =
             self.heading.as_ref().map_or(Some(settings.protocol()), |to| to.place.protocol);
         let (mut far_end, mut first) = (None, First::Caller);
@@ -116,6 +130,7 @@ impl<P: Pipeline> Port<P> {
                     shake_hands(acceptor, stream, self.address, guard).await?;
             }
         }
+        let is_guarded = settings.is_guarded();
         drop(settings);
         if protocol.is_none() && matches!(first, First::Caller) {
             first = self.hear(&mut stream, &mut far_end, SILENCE, guard).await;
@@ -126,7 +141,7 @@ impl<P: Pipeline> Port<P> {
             (First::Nobody, _) => return None,
             (First::Server, _) | (_, Some(Protocol::Tcp)) => false,
             (First::Caller, Some(Protocol::Http)) => true,
-            (First::Caller, None) => match server::detect(&mut stream).await {
+            (First::Caller, None) => match server::detect(&mut stream, is_guarded).await {
                 Spoken::Http1 => true,
                 Spoken::Http2 => !is_pinned,
                 Spoken::Other => false,
@@ -155,22 +170,23 @@ impl<P: Pipeline> Port<P> {
                 };
                 *far_end = self.client.connect(&destination).await.ok();
             }
-            if let Some(far_end) = far_end {
-                let _ = poll_fn(|cx| far_end.poll_read_ahead(cx)).await;
-            }
+            let Some(far_end) = far_end else { return First::Nobody };
+            let _ = poll_fn(|cx| far_end.poll_read_ahead(cx)).await;
+            First::Server
         };
-        tokio::select! {
+        let first = tokio::select! {
             biased;
-            has_spoken = server::first_byte(stream, guard) => {
-                // A caller may close its half at once, and only listen.
-                match (has_spoken, guard.phase()) {
-                    (true, _) => First::Caller,
-                    (false, Phase::Serving | Phase::Leaving) => First::Server,
-                    (false, Phase::Closing | Phase::Cut) => First::Nobody,
-                }
-            }
-            () = server_speaks => First::Server,
+            has_spoken = server::first_byte(stream, guard) => if has_spoken { First::Caller } else { First::Nobody },
+            first = server_speaks => first,
+        };
+        if !matches!(first, First::Nobody) {
+            return first;
         }
+        // A caller may close its half at once, and only listen.
+        let has_closed =
+            matches!(poll_fn(|cx| stream.poll_read_ahead(cx)).now_or_never(), Some(Ok(0)));
+        stream.reset_on_drop(!has_closed && far_end.is_none());
+        if has_closed { First::Server } else { First::Nobody }
     }
 
     async fn tunnel(&self, mut stream: Stream, far_end: Option<Stream>) {
@@ -206,9 +222,7 @@ impl<P: Pipeline> Handler for Port<P> {
         let dialect = Dialect::of(request.headers());
         let mut settings = self.listener.settings.load_full();
         let heading = self.heading.as_deref();
-        if heading.is_none()
-            && let Some(preparation) = settings.preparation(&request).map(Box::pin)
-        {
+        if let Some(preparation) = settings.preparation(&request, heading).map(Box::pin) {
             preparation.await;
             settings = self.listener.settings.load_full();
         }

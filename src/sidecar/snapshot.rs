@@ -106,6 +106,7 @@ impl Snapshot {
             let inbound = Inbound {
                 mode: self.config.mode,
                 survey: self.survey.clone().map(|survey| (survey, Names::new(&self.config.caller))),
+                is_guarded: self.config.has_rules_for_http(),
                 acceptors: acceptors.clone(),
                 routes: Arc::clone(&self.routes),
                 deny: Arc::clone(&deny),

@@ -20,6 +20,7 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 macro_rules! metrics {
     ($($name:ident: $type:ty = $help:literal;)*) => {
+        #[cfg_attr(not(feature = "control"), expect(dead_code, reason = "some are the control plane's"))]
         pub struct Metrics {
             registry: Registry,
             $(pub $name: $type,)*

@@ -125,7 +125,9 @@ fn what_cannot_work_is_refused_by_name() {
     assert!(run("inject", &clash).unwrap_err().contains("`app` has port 6471"));
     let misshapen = "apiVersion: v1\nkind: Pod\nmetadata: a\nspec: { containers: [1] }";
     assert!(run("inject", misshapen).unwrap_err().contains("not a pod with containers"));
-    assert!(run("inject", "a: 1\n---\nb: [").unwrap_err().contains("the document at line 2"));
+    assert!(
+        run("inject", "a: 1\n---\ncontainers: [").unwrap_err().contains("the document at line 2")
+    );
 }
 
 #[test]

@@ -30,6 +30,14 @@ fn what_is_not_http_passes_as_tcp_and_a_server_may_speak_first() {
         here.peer("plain", "hesitate web:80 /secret").as_str().unwrap().starts_with("HTTP/1.1 403")
     );
 
+    assert!(
+        here.peer("plain", "hesitate web:80 http://a/secret")
+            .as_str()
+            .unwrap()
+            .starts_with("HTTP/1.1 403")
+    );
+    assert_eq!(here.peer("meshed", "greeting web:3306")["said"], "hello\n");
+
     here.apply(&[strict("web")]);
     eventually("refusal", || here.peer("plain", "greeting web:3306")["said"] == "");
     assert_eq!(here.peer("meshed", "greeting web:3306")["said"], "hello\n");

@@ -6,7 +6,8 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::{Value, json};
 
 use crate::support::{
-    CHART, Load, Namespace, eventually, helm, object, pod, run, service, strict, try_run, workload,
+    CHART, Load, Namespace, eventually, helm, image, object, pod, run, service, strict, try_run,
+    workload,
 };
 
 fn stored_keys() -> Value {
@@ -84,7 +85,7 @@ fn upgrades_and_rotations_of_every_key_fail_no_request() {
 
 #[test]
 #[ignore = "needs a cluster"]
-fn uninstalling_leaves_nothing_but_the_policies() {
+fn the_newcomers_page_works_and_uninstalling_leaves_nothing_but_the_policies() {
     let here = Namespace::alone("uninstall");
     here.apply(&[strict("web")]);
     let may = |what: &str| {
@@ -105,14 +106,36 @@ fn uninstalling_leaves_nothing_but_the_policies() {
     }
     eventually("roots", || here.try_kubectl("get configmap nearside-roots").is_ok());
 
-    run("helm uninstall nearside -n nearside --wait");
+    // The newcomer's page ends by uninstalling.
+    let image = image("NEARSIDE_IMAGE");
+    let (repository, tag) = image.rsplit_once(':').unwrap();
+    let page = include_str!("../../docs/kubernetes.md");
+    let blocks = page.split("```sh\n").skip(1).filter_map(|block| block.split("```").next());
+    for line in blocks.flat_map(str::lines).filter(|line| !line.starts_with("docker")) {
+        let (command, says) =
+            line.split_once("# {").unwrap_or((line.split('#').next().unwrap(), ""));
+        let command = command
+            .replace(
+                "helm install",
+                &format!(
+                    "helm upgrade --install --set image.repository={repository},image.tag={tag}"
+                ),
+            )
+            .replace("deploy/demo/apps.yaml", "-");
+        if command.contains("delete crd") {
+            assert_eq!(here.read("servicepolicy web")["spec"]["tls"]["mode"], "strict");
+        }
+        let apps = include_str!("../../deploy/demo/apps.yaml").replace("nearside:0.1.0", &image);
+        let call =
+            || try_run(&command, if command.trim_end().ends_with("-f -") { &apps } else { "" });
+        assert!(call().unwrap_or_else(|said| panic!("`{line}`: {said}")).contains(says), "{line}");
+    }
 
     let kinds = "all,configmaps,secrets,serviceaccounts,pdb,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations,validatingwebhookconfigurations";
     eventually("clean cluster", || {
         !run(&format!("kubectl get {kinds} -A -o name")).contains("/nearside")
     });
     here.apply(&[pod("new", &json!({}))]);
-    assert_eq!(here.read("servicepolicy web")["spec"]["tls"]["mode"], "strict");
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn changes_of_policy_and_endpoints_reach_a_caller_within_two_seconds() {
     ]);
     here.await_pods();
     let send_to = |pod| {
-        here.apply(&[slice("web", &[here.read(&format!("pod {pod}"))["status"]["podIP"].take()])])
+        here.apply(&[slice("web", &[here.read(&format!("pod {pod}"))["status"]["podIP"].take()])]);
     };
     // A policy of the same name elsewhere says nothing about this Service.
     let elsewhere = with(
@@ -100,6 +100,44 @@ fn changes_of_policy_and_endpoints_reach_a_caller_within_two_seconds() {
     let took = here.await_status("meshed", "http://web/slow", 504);
     assert!(took < Duration::from_secs(2), "{took:?}");
     crate::support::run("kubectl delete servicepolicy web -n default");
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn callers_are_told_apart_and_an_open_connection_stays_with_its_port() {
+    let here = Namespace::new("sharing").with_callers();
+    let caller = json!({ "customer": { "header": "x-org" } });
+    let route = json!({ "match": "GET /cached", "share": "customer", "cache": { "ttl": "1h" } });
+    here.apply(&[
+        pod("web", &json!({})),
+        service("web"),
+        policy("web", &json!({ "caller": caller, "routes": [route] })),
+    ]);
+    here.apply(&[service("meshed"), policy("meshed", &json!({ "caller": caller }))]);
+    here.await_pods();
+    let is_hit = |headers: &str| {
+        here.get("meshed", &format!("http://web/cached {headers}"))["cache"] == "nearside; hit"
+    };
+    eventually("hit", || is_hit(&format!("x-org:acme x-other:{}", rand::random::<u32>())));
+    assert!(!is_hit("x-org:globex"));
+
+    let load = here.load("meshed", "http://web/");
+    let mut reordered = service("web");
+    reordered["spec"]["ports"].as_array_mut().unwrap().reverse();
+    crate::support::try_run(
+        &format!("kubectl -n {} replace -f -", here.name),
+        &reordered.to_string(),
+    )
+    .unwrap();
+    eventually("new name", || {
+        here.get("meshed", "http://127.0.0.1:6472/config")["body"]["services"]
+            [format!("web.{}.80", here.name)]
+        .is_object()
+    });
+    for _ in 0..5 {
+        assert_eq!(here.get("meshed", "http://web/")["body"]["peer"], here.identity());
+    }
+    load.assert_nothing_failed();
 }
 
 pub fn slice(service: &str, addresses: &[Value]) -> Value {

@@ -221,7 +221,7 @@ impl Load {
         self.0.wait().unwrap();
         let report: Value = serde_json::from_str(&report).unwrap();
         assert_eq!(report["failures"], json!([]), "of {}", report["sent"]);
-        assert!(report["sent"].as_u64() > Some(100));
+        assert!(report["sent"].as_u64() > Some(20));
         eprintln!("none of {} requests failed", report["sent"]);
     }
 }

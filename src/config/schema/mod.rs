@@ -96,6 +96,9 @@ section! {
         pub telemetry: Telemetry,
         #[serde(skip)]
         pub pod: Option<PodPorts>,
+        /// From whatever put it together.
+        #[serde(skip)]
+        pub warnings: Vec<String>,
     }
 
     /// What a file named by `include` holds.

@@ -21,18 +21,24 @@ pub enum Spoken {
     Other,
 }
 
-pub async fn detect(stream: &mut Stream) -> Spoken {
+/// Where rules for HTTP stand guard, doubt counts as HTTP, so that no spelling or pace is a way round them.
+pub async fn detect(stream: &mut Stream, is_guarded: bool) -> Spoken {
+    let (judge, patience, in_doubt): (fn(&[u8]) -> _, _, _) = if is_guarded {
+        (suspect, super::patience::HEAD, Spoken::Http1)
+    } else {
+        (judge, PATIENCE, Spoken::Other)
+    };
     let read_on = async {
         loop {
             if let Some(spoken) = judge(stream.ahead()) {
                 return spoken;
             }
             if !matches!(poll_fn(|cx| stream.poll_read_ahead(cx)).await, Ok(1..)) {
-                return Spoken::Other;
+                return in_doubt;
             }
         }
     };
-    timeout(PATIENCE, read_on).await.unwrap_or(Spoken::Other)
+    timeout(patience, read_on).await.unwrap_or(in_doubt)
 }
 
 /// `None` while more is needed.
@@ -55,6 +61,26 @@ fn judge(bytes: &[u8]) -> Option<Spoken> {
     }
 }
 
+/// Whatever a lenient server could take for a request, HTTP/0.9 included.
+fn suspect(bytes: &[u8]) -> Option<Spoken> {
+    let is_blank =
+        |byte: &u8| byte.is_ascii_whitespace() || matches!(byte, 0x0b | 0x1c..=0x1f | 0x85 | 0xa0);
+    let text = &bytes[bytes.iter().take_while(|byte| is_blank(byte)).count()..];
+    let end = memchr::memchr(b'\n', text);
+    let line = text[..end.unwrap_or(text.len())].to_ascii_uppercase();
+    let mut words = line.split(is_blank).filter(|word| !word.is_empty());
+    let (method, target) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+    if !method.iter().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(byte)) {
+        return Some(Spoken::Other);
+    }
+    if end.is_none() {
+        return (bytes.len() >= ENOUGH_BYTES).then_some(Spoken::Http1);
+    }
+    let has = |text: &[u8], part: &[u8]| memchr::memmem::find(text, part).is_some();
+    let is_http = has(&line, b"HTTP/") || target.starts_with(b"/") || has(target, b"://");
+    Some(if is_http { Spoken::Http1 } else { Spoken::Other })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -67,6 +93,21 @@ mod tests {
             assert!((0..line.len()).all(|end| judge(&line.as_bytes()[..end]).is_none()));
             assert_eq!(judge(line.as_bytes()), Some(spoken));
         }
+    }
+
+    #[test]
+    fn under_guard_every_spelling_of_a_request_is_http_and_other_protocols_are_not() {
+        for line in [
+            "\r\n\r\nGET / HTTP/1.1\r\n",
+            "get\t/a  http/1.0\n",
+            "GET http://a/ HTTP/1.1\n",
+            "GET /a\r\n",
+        ] {
+            assert!((0..line.len()).all(|end| suspect(&line.as_bytes()[..end]).is_none()));
+            assert_eq!(suspect(line.as_bytes()), Some(Spoken::Http1));
+        }
+        let openings: [&[u8]; 5] = [b"\x16\x03", b"*1\r\n", b"get key\r\n", b"J\0\0\0", b"SSH-2.0"];
+        assert!(openings.iter().all(|opening| suspect(opening) == Some(Spoken::Other)));
     }
 
     #[test]

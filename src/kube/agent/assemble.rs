@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use super::Pod;
 use super::knowledge::Knowledge;
 use crate::config::{
-    Address, Config, Discovered, File, KeySource, List, Listen, Mode, PodPort, PodPorts, Policy,
-    Secret, Service,
+    Address, Callers, Config, Discovered, File, KeySource, List, Listen, Mode, PodPort, PodPorts,
+    Policy, Secret, Service,
 };
 use crate::kube::KubeError;
 use crate::kube::pod::{self, Capture};
@@ -16,18 +16,31 @@ pub fn config(pod: &Pod, known: &Knowledge, is_stale: bool) -> Result<Config, Ku
     let wire::State { mesh, own, services, catalog, .. } = &known.state;
     let mut config = Config::mesh_wide(&mesh.config, &own.name)?;
 
+    let mesh_wide = config.caller.clone();
     let policies =
         own.policies.iter().map(|(name, spec)| Policy::read(spec).map(|read| (name, read)));
     let mut policies = policies.collect::<Result<Vec<_>, _>>()?;
     // The last has the last word, and one Service's strictness must not be undone by another.
     policies.sort_by_key(|(_, policy)| policy.is_strict());
+    let mut callers = policies.iter().filter_map(|(_, policy)| policy.caller.as_ref());
+    if callers.next().is_some_and(|first| callers.any(|other| other != first)) {
+        config
+            .warnings
+            .push("this pod's Services disagree on `caller`, and a pod has only one".to_owned());
+    }
     for (name, policy) in &policies {
         policy.enforce_in(&mut config, name);
     }
 
     let is_wanted = |entry: &&Entry| known.wanted.contains(&entry.name) || entry.name == own.name;
     for entry in catalog.iter().flatten().filter(is_wanted) {
-        let service = service(pod, entry, services.get(&entry.name), is_stale);
+        let service = service(
+            pod,
+            entry,
+            services.get(&entry.name),
+            Callers { mesh_wide: &mesh_wide, own: &config.caller },
+            is_stale,
+        );
         config.services.insert(entry.name.clone(), service);
     }
 
@@ -70,16 +83,23 @@ fn open_ports(pod: &Pod, own: &wire::Own, config: &mut Config) {
     config.admin.probes = Some(Listen((any, pod::PROBES_PORT).into()));
 }
 
-fn service(pod: &Pod, entry: &Entry, state: Option<&wire::Service>, is_stale: bool) -> Service {
+fn service(
+    pod: &Pod,
+    entry: &Entry,
+    state: Option<&wire::Service>,
+    callers: Callers<'_>,
+    is_stale: bool,
+) -> Service {
     let policy = state.and_then(|state| state.policy.as_ref()).and_then(|spec| {
         let newer = |error: &_| {
             tracing::warn!(service = entry.name, %error, "ignoring a policy; this sidecar may be too old");
         };
         Policy::read(spec).inspect_err(newer).ok()
     });
-    let mut service = policy.unwrap_or_default().outbound();
+    let mut service = policy.unwrap_or_default().outbound_for(callers);
     let mut discovered = Discovered {
         uid: state.map(|state| state.uid.clone()).unwrap_or_default(),
+        addresses: entry.addresses.iter().map(|&ip| (ip, entry.port).into()).collect(),
         unmeshed: Vec::new(),
         policy: state.and_then(|state| state.policy.clone()).unwrap_or_default(),
     };

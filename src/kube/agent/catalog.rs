@@ -13,7 +13,7 @@ use crate::kube::wire::Entry;
 pub struct Catalog {
     by_address: HashMap<SocketAddr, (Arc<str>, Option<Protocol>)>,
     /// By `service.namespace`, and by `service` too in the pod's own namespace.
-    by_host: HashMap<String, Vec<(u16, Arc<str>)>>,
+    by_host: HashMap<String, Vec<SocketAddr>>,
     /// `.svc.cluster.local`.
     suffix: String,
 }
@@ -34,7 +34,7 @@ impl Catalog {
                     .by_host
                     .entry(host.to_owned())
                     .or_default()
-                    .push((entry.port, Arc::clone(&name)));
+                    .push((entry.addresses[0], entry.port).into());
             }
         }
         catalog
@@ -45,16 +45,16 @@ impl Catalog {
     }
 
     /// Reads a host as the pod's DNS search list would.
-    pub fn named(&self, host: &str, port: u16) -> Option<Arc<str>> {
+    pub fn named(&self, host: &str, port: u16) -> Option<SocketAddr> {
         if let Ok(ip) = host.trim_matches(['[', ']']).parse::<IpAddr>() {
-            return self.at((ip, port).into()).map(|(name, _)| name);
+            return Some((ip, port).into()).filter(|address| self.by_address.contains_key(address));
         }
         let has_capitals = host.bytes().any(|byte| byte.is_ascii_uppercase());
         let host = if has_capitals { Cow::Owned(host.to_ascii_lowercase()) } else { host.into() };
         let whole =
             host.trim_end_matches('.').strip_suffix(&self.suffix).or(host.strip_suffix(".svc"));
         let ports = self.by_host.get(whole.filter(|rest| rest.contains('.')).unwrap_or(&host))?;
-        ports.iter().find(|(own, _)| *own == port).map(|(_, name)| Arc::clone(name))
+        ports.iter().copied().find(|own| own.port() == port)
     }
 }
 
@@ -76,7 +76,7 @@ mod tests {
             Catalog::new(&[entry("a.prod", 1), entry("b.test", 2)], "prod", "cluster.local");
 
         for host in ["a", "A.prod", "a.prod.svc", "a.prod.svc.cluster.local.", "10.96.0.1"] {
-            assert_eq!(catalog.named(host, 80).as_deref(), Some("a.prod"), "{host}");
+            assert_eq!(catalog.named(host, 80), Some(([10, 96, 0, 1], 80).into()), "{host}");
         }
         for host in ["b", "a.", "a.prod.", "a.svc", "a.svc.cluster.local", "a.prod.example"] {
             assert_eq!(catalog.named(host, 80), None, "{host}");

@@ -55,8 +55,12 @@ impl Finder {
         (Arc::new(finder), to_introduce, to_look_up)
     }
 
-    pub fn service_at(&self, (host, port): (&str, u16)) -> Option<Arc<str>> {
+    pub fn address_of(&self, (host, port): (&str, u16)) -> Option<SocketAddr> {
         self.catalog.load().named(host, port)
+    }
+
+    pub fn service_at(&self, address: SocketAddr) -> Option<Arc<str>> {
+        self.catalog.load().at(address).map(|(name, _)| name)
     }
 
     pub async fn place_of(&self, address: SocketAddr) -> Place {

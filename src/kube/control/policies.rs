@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::Service;
 use kube::api::{DynamicObject, Patch, PatchParams};
 use kube::runtime::reflector::ObjectRef;
 use kube::{Api, ResourceExt};
@@ -58,9 +59,9 @@ impl Policies {
         let mut failure = Ok(());
         let verdicts = control.policies.judge(&control.watched, &control.settings.mesh_wide);
         for ((namespace, name), verdict) in verdicts.iter() {
-            let has_service =
-                control.watched.services.get(&ObjectRef::new(name).within(namespace)).is_some();
-            let (status, old) = (verdict.status(has_service), &verdict.object.data["status"]);
+            let service = control.watched.services.get(&ObjectRef::new(name).within(namespace));
+            let (status, old) =
+                (verdict.status(service.as_deref()), &verdict.object.data["status"]);
             if ["conditions", "inForce"].iter().all(|key| status[key] == old[key]) {
                 continue;
             }
@@ -92,7 +93,7 @@ impl Verdict {
         Self { object, refusal, in_force }
     }
 
-    fn status(&self, has_service: bool) -> Json {
+    fn status(&self, service: Option<&Service>) -> Json {
         let old = self.object.data["status"]["conditions"].as_array();
         let condition = |kind: &str, failure: Option<(&str, &str)>| {
             let status = if failure.is_some() { "False" } else { "True" };
@@ -111,11 +112,21 @@ impl Verdict {
                 "lastTransitionTime": same.map_or_else(now, |own| own["lastTransitionTime"].clone()),
             })
         };
-        let no_service = ("NoService", "there is no Service of this name in this namespace");
+        let detached = match service.and_then(|service| service.spec.as_ref()) {
+            None => Some(("NoService", "there is no Service of this name in this namespace")),
+            Some(spec) if spec.external_name.is_some() => {
+                Some(("ExternalName", "the Service is only a DNS name"))
+            }
+            Some(spec) if spec.selector.is_none() => Some((
+                "NoSelector",
+                "the Service selects no pods, so only its callers enforce this",
+            )),
+            Some(_) => None,
+        };
         json!({
             "conditions": [
                 condition("Accepted", self.refusal.as_deref().map(|why| ("Invalid", why))),
-                condition("Attached", (!has_service).then_some(no_service)),
+                condition("Attached", detached),
             ],
             "inForce": self.in_force.as_ref().map(|(spec, _)| spec.to_string()),
         })

@@ -19,22 +19,6 @@ use super::watch::{Pod, Watched};
 use crate::config::Protocol;
 use crate::kube::wire::{self, Endpoint, Entry, Host, Own, Question, State};
 
-/// Port names that promise something else than HTTP, so that a policy does not insist on it.
-const NOT_HTTP: [&str; 12] = [
-    "tcp",
-    "tls",
-    "https",
-    "wss",
-    "mysql",
-    "postgres",
-    "postgresql",
-    "redis",
-    "mongo",
-    "mongodb",
-    "amqp",
-    "kafka",
-];
-
 type Governed = (Arc<Service>, Option<Rc<Verdict>>);
 
 pub struct World {
@@ -132,8 +116,7 @@ impl World {
                     .then(|| found.into_iter().map(|(_, own)| own).collect()),
             };
             self.services.insert(name.clone(), (digest(&own), own));
-            let (host, addresses, protocol) =
-                (host.clone(), addresses.clone(), protocol(port, verdict));
+            let (host, addresses, protocol) = (host.clone(), addresses.clone(), protocol(port));
             self.catalog.1.push(Entry {
                 name,
                 host,
@@ -228,9 +211,7 @@ impl World {
             }
             policies.extend(in_force.map(|(spec, _)| (service.name_any(), spec.clone())));
             for port in tcp_ports(spec) {
-                if let Some((number, protocol)) =
-                    target_port(port, pod).zip(protocol(port, verdict.as_deref()))
-                {
+                if let Some((number, protocol)) = target_port(port, pod).zip(protocol(port)) {
                     // Another Service's word must not switch off this one's rules.
                     let own = protocols.entry(number).or_insert(protocol);
                     *own = if protocol == Protocol::Http { protocol } else { *own };
@@ -290,16 +271,11 @@ fn target_port(port: &ServicePort, pod: &Pod) -> Option<u16> {
     }
 }
 
-/// A name is only a hint: many a port called `grpc` speaks TLS, and many a `tcp` speaks HTTP.
-fn protocol(port: &ServicePort, verdict: Option<&Verdict>) -> Option<Protocol> {
-    let stated = port.app_protocol.as_deref().map(str::to_ascii_lowercase);
-    if stated.as_deref() == Some("tcp") {
-        return Some(Protocol::Tcp);
+/// A port's name is no promise: many a `grpc` speaks TLS, and many a `tcp` speaks HTTP.
+fn protocol(port: &ServicePort) -> Option<Protocol> {
+    match port.app_protocol.as_deref()?.to_ascii_lowercase().as_str() {
+        "tcp" => Some(Protocol::Tcp),
+        "http" | "kubernetes.io/h2c" | "kubernetes.io/ws" => Some(Protocol::Http),
+        _ => None,
     }
-    let hint = stated.as_deref().or(port.name.as_deref()).unwrap_or_default();
-    let hint = hint.trim_start_matches("kubernetes.io/").split('-').next().unwrap_or_default();
-    let needs_http = verdict
-        .and_then(|own| own.in_force.as_ref())
-        .is_some_and(|(_, policy)| policy.needs_http());
-    (needs_http && !NOT_HTTP.contains(&hint)).then_some(Protocol::Http)
 }

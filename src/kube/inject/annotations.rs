@@ -57,6 +57,12 @@ impl Choices {
                 ..fault
             })?;
         }
+        if choices.is_proxy && !choices.exclusions.outbound_ports.is_empty() {
+            let cause = format!(
+                "the annotation `{PREFIX}exclude-outbound-ports` needs transparent capture"
+            );
+            return Err(Fault::new(cause, "name the hosts in the container's `NO_PROXY`"));
+        }
         for kind in ["cpu", "memory"] {
             let [request, limit] = ["requests", "limits"]
                 .map(|side| choices.resources[side][kind].as_str().and_then(amount));

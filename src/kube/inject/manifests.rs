@@ -25,7 +25,12 @@ pub fn edit_all(
             cause: format!("the document at line {line}: {}", fault.cause),
             ..fault
         };
-        let before = parse(document).map_err(place)?;
+        // Whatever is wrong with a document that has no pod is for kubectl to say.
+        let before = if document.contains("containers") {
+            parse(document).map_err(place)?
+        } else {
+            Json::Null
+        };
         let mut after = before.clone();
         edit_object(&mut after, edit, &mut edited.notes)?;
         edited.text += &if after == before {
@@ -42,11 +47,12 @@ pub fn edit_all(
 fn parse(document: &str) -> Result<Json, Fault> {
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
+        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
         with_snippet: false,
         budget: serde_saphyr::budget! { max_depth: 128, enforce_alias_anchor_ratio: false },
     };
     let parsed: Result<Option<Json>, _> = serde_saphyr::from_str_with_options(document, options);
-    let hint = "a Helm template must be rendered first";
+    let hint = "put `---` between documents, and render a Helm template first";
     parsed
         .map(Option::unwrap_or_default)
         .map_err(|error| Fault::new(format!("not valid YAML: {error}"), hint))
