@@ -34,6 +34,7 @@ pub use balance::{Balance, HashBy};
 pub use de::suggest;
 pub use error::{ConfigError, Fault};
 pub use file::{File, provider};
+pub use json::{Variables, settings};
 pub use jwks::Jwks;
 pub use load::{Sources, Stamp, complete, load};
 pub use pattern::{Extent, Pattern};

@@ -1,6 +1,6 @@
 //! What a sidecar in observe mode learns of its traffic, for `nearside advise`.
 //!
-//! It has a fixed size, and holds digests: no body, header value, query or id.
+//! It has a fixed size. Of bodies, queries, ids and header values it holds only digests.
 
 mod callers;
 mod repeats;

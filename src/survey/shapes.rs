@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use http::Method;
 
 use super::view::{Counts, Shape};
+use crate::http::target::has_dot_segment;
 
 const MAX_SHAPES: usize = 1024;
 const MAX_SEGMENTS: usize = 12;
+const MAX_LETTERS_IN_A_ROW: usize = 18;
 const MAX_WORD_BYTES: usize = 32;
 /// So many words in one place are the values of a parameter. An API has more names near its root.
 const WORDS_OF_A_PARAMETER: [usize; 3] = [96, 32, 16];
@@ -29,7 +31,8 @@ impl Shapes {
         path: &str,
     ) -> Option<&mut Shape> {
         let is_usual = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"].contains(&method.as_str());
-        let segments = path.strip_prefix('/').filter(|_| is_usual)?.split('/');
+        let segments =
+            path.strip_prefix('/').filter(|_| is_usual && !has_dot_segment(path))?.split('/');
         let segments = segments.map(|segment| if is_word(segment) { segment } else { ANY });
         let words: Vec<_> =
             [route, method.as_str()].into_iter().chain(segments).take(MAX_SEGMENTS + 3).collect();
@@ -85,6 +88,7 @@ fn add(shapes: &mut Vec<(Vec<String>, Shape)>, service: &str, words: &[&str]) {
             "**".clone_into(&mut words[at]);
         }
     }
+    let is_guessed = words[2..].iter().any(|word| word == "**");
     let mut parameters =
         (1..).map(|number| if number == 1 { "{id}".to_owned() } else { format!("{{id{number}}}") });
     let segment = |word: &String| {
@@ -96,7 +100,8 @@ fn add(shapes: &mut Vec<(Vec<String>, Shape)>, service: &str, words: &[&str]) {
     };
     let pattern =
         format!("{} /{}", words[1], words[2..].iter().map(segment).collect::<Vec<_>>().join("/"));
-    let shape = Shape { service: service.to_owned(), route: words[0].clone(), pattern, counts };
+    let shape =
+        Shape { service: service.to_owned(), route: words[0].clone(), pattern, counts, is_guessed };
     shapes.push((words, shape));
 }
 
@@ -106,12 +111,9 @@ pub fn is_word(segment: &str) -> bool {
     let is_plain = stem.bytes().all(|byte| byte.is_ascii_alphabetic() || b"-_.".contains(&byte));
     let has_version =
         stem.ends_with(|sign: char| sign.is_ascii_lowercase()) && segment.len() == stem.len() + 1;
-    let is_random = stem.bytes().filter(u8::is_ascii_uppercase).count() > 4;
-    segment.len() <= MAX_WORD_BYTES
-        && is_plain
-        && !is_random
-        && !stem.starts_with("..")
-        && (stem == segment || has_version)
+    let is_random = stem.bytes().filter(u8::is_ascii_uppercase).count() > 2
+        || stem.split(['-', '_', '.']).any(|part| part.len() > MAX_LETTERS_IN_A_ROW);
+    segment.len() <= MAX_WORD_BYTES && is_plain && !is_random && (stem == segment || has_version)
 }
 
 #[cfg(test)]

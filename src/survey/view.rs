@@ -32,6 +32,8 @@ pub struct Shape {
     pub route: String,
     pub pattern: String,
     pub counts: Counts,
+    /// A parameter stands for many words, which may as well be different endpoints.
+    pub is_guessed: bool,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]

@@ -68,7 +68,8 @@ async fn following_it_takes_the_demo_from_eight_calls_to_three_as_predicted() {
     {
         let file = Path::new(demo.0["configs"].as_str().unwrap()).join(format!("{name}.yaml"));
         let mut config = parsed(&std::fs::read_to_string(&file).unwrap());
-        (config["mode"], config["services"]) = ("enforce".into(), services.clone());
+        config["mode"] = "enforce".into();
+        config["services"] = services.clone();
         std::fs::write(file, config.to_string()).unwrap();
         eventually("reload", async || Call::to(admin, "/config").await.json()["mode"] == "enforce")
             .await;
@@ -125,6 +126,60 @@ async fn it_caches_what_repeats_and_leaves_out_what_changes_or_is_personal() {
 }
 
 #[tokio::test]
+async fn no_route_reaches_further_than_its_evidence() {
+    let users = Origin::new(|seen| async move {
+        reply(
+            200,
+            &[],
+            if seen.target.ends_with("next") { seen.number.to_string() } else { String::new() },
+        )
+    })
+    .await;
+    let routes = "[{ match: GET /whoami/0, share: everyone }, { match: 'GET /users/{user}' }, { match: /next, cache: { ttl: 1m } }]";
+    let sidecar = observing(&users, routes).await;
+    for letter in ('a'..='z').chain('a'..='z') {
+        for path in [
+            "/whoami/0",
+            "/whoami/7",
+            "/users/7",
+            "/users/next",
+            "/next",
+            &format!("/api/v1/page-{letter}"),
+            "/api/v1/same",
+        ] {
+            sidecar.call(path).await;
+        }
+    }
+
+    let advice = advise(&[sidecar.address("admin")], &[]);
+    let summary = |route: &Value| {
+        json!([
+            route["match"].to_string().trim_matches(['[', '"', ']']),
+            route["share"],
+            route["cache"].is_object()
+        ])
+    };
+    let routes: Value = parsed(&advice)["services"]["users"]["routes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(summary)
+        .collect();
+    let expected = json!([
+        ["GET /whoami/0", "everyone", false],
+        ["GET /users/next", "exact", false],
+        ["GET /users/{user}", "exact", true],
+        ["/next", "exact", true],
+        ["GET /whoami/{id}", null, true],
+    ]);
+    assert_eq!(routes, expected, "{advice}");
+    assert!(
+        advice.contains("Do not cache GET /next of users for 1m")
+            && advice.contains("may be different endpoints")
+    );
+}
+
+#[tokio::test]
 async fn it_names_the_header_that_splits_a_key_and_only_mentions_a_wider_share() {
     let users = Origin::echoing("x-tenant").await;
     let sidecar = observing(&users, "[]").await;
@@ -136,7 +191,7 @@ async fn it_names_the_header_that_splits_a_key_and_only_mentions_a_wider_share()
     let advice = advise(&[sidecar.address("admin")], &[]);
     assert!(advice.contains("`x-nonce` splits the cache key of GET /plans of users"), "{advice}");
     assert!(advice.contains("a wider `share`") && !advice.contains("x-tenant"));
-    assert_eq!(parsed(&advice)["services"]["users"]["routes"], json!([]));
+    assert_eq!(parsed(&advice)["services"], Value::Null);
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::traces::{Repeated, Repeats};
 use super::words::{count, share};
 use super::{Advice, Change, Suggestion};
-use crate::config::{Address, Span};
+use crate::config::{Address, Span, may_be_secret};
 use crate::survey::view::{Counts, Shape, TTL_SECONDS};
 
 /// Fewer cases than this prove nothing.
@@ -40,8 +40,12 @@ pub fn suggest(advice: &Advice, at: usize, repeats: &Repeats) -> (Vec<Suggestion
                 send_context: BTreeSet::new(),
             },
         });
-    } else if is_worth_it(counts.hits[0], counts.calls) && route["cache"].is_null() {
-        let title = format!("Do not cache {what}: it repeats, but its answers change");
+    } else if let at = tried_ttl(route)
+        && is_worth_it(counts.hits[at], counts.calls)
+        && !is_sound(counts, at)
+    {
+        let title =
+            format!("Do not cache {what} for {}: it repeats, but its answers change", span(at));
         all.push(Suggestion {
             title,
             evidence: ttl_table(counts, advice.seconds()),
@@ -50,10 +54,10 @@ pub fn suggest(advice: &Advice, at: usize, repeats: &Repeats) -> (Vec<Suggestion
     }
 
     let repeated = repeats.get(&(shape.service.clone(), shape.pattern.clone()));
-    let is_sound = |own: &&Repeated| {
+    let holds = |own: &&Repeated| {
         is_worth_it(own.repeats, own.calls) && own.wrong * ONE_WRONG_IN <= own.repeats
     };
-    if let Some(repeated) = repeated.filter(is_sound).filter(|_| route["propagate"].is_null()) {
+    if let Some(repeated) = repeated.filter(holds).filter(|_| route["propagate"].is_null()) {
         let of_all = |part: u64| part * counts.calls / repeated.calls;
         let more = of_all(ttl.map_or(repeated.repeats, |ttl| repeated.beyond_cache[ttl]));
         let mut suggestion = propagate(&what, repeated, of_all(repeated.repeats));
@@ -72,6 +76,13 @@ pub fn suggest(advice: &Advice, at: usize, repeats: &Repeats) -> (Vec<Suggestion
         }
         all.push(suggestion);
     }
+    if let Some(why) = advice.obstacle(shape) {
+        saved = 0;
+        for one in all.iter_mut().filter(|one| !matches!(one.change, Change::None)) {
+            one.change = Change::None;
+            one.evidence.push(format!("Not in the config below, since {why}."));
+        }
+    }
     all.extend(split(&what, counts));
     all.extend(bursts(&what, shape).filter(|_| route["batch"].is_null()));
     (all, saved)
@@ -81,11 +92,22 @@ fn is_worth_it(saved: u64, calls: u64) -> bool {
     saved >= ENOUGH && saved * 10 >= calls
 }
 
+fn is_sound(counts: &Counts, at: usize) -> bool {
+    counts.wrong[at] * ONE_WRONG_IN <= counts.hits[at]
+}
+
+/// The nearest below the one that the route has, if it has one.
+fn tried_ttl(route: &serde_json::Value) -> usize {
+    let own = route["cache"]["ttl"]
+        .as_str()
+        .and_then(|text| text.parse::<Span>().ok())
+        .unwrap_or_default();
+    TTL_SECONDS.iter().rposition(|seconds| *seconds <= own.0.as_secs()).unwrap_or_default()
+}
+
 /// The shortest that gets nearly all that can be had.
 fn best_ttl(counts: &Counts) -> Option<usize> {
-    let sound = || {
-        (0..TTL_SECONDS.len()).take_while(|&at| counts.wrong[at] * ONE_WRONG_IN <= counts.hits[at])
-    };
+    let sound = || (0..TTL_SECONDS.len()).take_while(|&at| is_sound(counts, at));
     let most =
         sound().map(|at| counts.hits[at]).max().filter(|&most| is_worth_it(most, counts.calls))?;
     sound().find(|&at| counts.hits[at] * 100 >= most * 98)
@@ -141,10 +163,18 @@ fn split(what: &str, counts: &Counts) -> Option<Suggestion> {
         share(counts.split, counts.calls),
         count(counts.split_rightly),
     )];
-    evidence.push("If the app can leave it out, they become hits.".to_owned());
+    let is_credential = culprits.iter().any(|name| may_be_secret(name));
+    evidence.push(
+        if is_credential {
+            "It looks like a credential, so it has to stay."
+        } else {
+            "If it names no caller, the app can leave it out, and they become hits."
+        }
+        .to_owned(),
+    );
     if counts.split_rightly == 0 {
         evidence.extend([
-            "So would they with a wider `share`, but equal answers so far do not prove that they are public,".to_owned(),
+            "They would hit with a wider `share`, but equal answers so far do not prove that they are public,".to_owned(),
             "and a hit skips the service's own authorisation. Only its owners can choose `user`, `customer` or `everyone`.".to_owned(),
         ]);
     }

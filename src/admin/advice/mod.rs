@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 use serde_json::Value as Json;
 
 use self::words::{count, share};
+use crate::config::Pattern;
 use crate::survey::view::{Shape, View};
 
 pub struct Advice {
@@ -51,11 +52,14 @@ impl Advice {
     pub fn new(views: Vec<View>) -> Self {
         let mut shapes: Vec<Shape> = Vec::new();
         for shape in views.iter().flat_map(|view| &view.shapes) {
-            match shapes
-                .iter_mut()
-                .find(|own| own.service == shape.service && own.pattern == shape.pattern)
-            {
-                Some(own) => own.counts += &shape.counts,
+            match shapes.iter_mut().find(|own| {
+                (&own.service, &own.pattern, &own.route)
+                    == (&shape.service, &shape.pattern, &shape.route)
+            }) {
+                Some(own) => {
+                    own.counts += &shape.counts;
+                    own.is_guessed |= shape.is_guessed;
+                }
                 None => shapes.push(shape.clone()),
             }
         }
@@ -125,9 +129,43 @@ impl Advice {
             .unwrap_or(&Json::Null)
     }
 
+    /// Why a route for this shape could reach further than its evidence does.
+    fn obstacle(&self, shape: &Shape) -> Option<&'static str> {
+        let patterns = self.route(shape)["match"].as_array();
+        let is_covered = patterns.is_none_or(|all| {
+            all.iter().filter_map(Json::as_str).any(|own| covers(own, &shape.pattern))
+        });
+        let listed =
+            self.views.iter().filter_map(|view| view.config["services"].get(&shape.service));
+        let mut routes = listed.map(|service| &service["routes"]);
+        let has_defaults =
+            self.section("service_defaults").as_object().is_some_and(|own| !own.is_empty());
+        match routes.next() {
+            _ if shape.is_guessed => {
+                Some("its parameter stands for many words, which may be different endpoints")
+            }
+            _ if !is_covered => {
+                Some("its calls were on a route that is narrower than this pattern")
+            }
+            Some(first) if routes.any(|other| other != first) => {
+                Some("the sidecars have different routes for this service")
+            }
+            None if has_defaults => {
+                Some("listing this host would bring it under `service_defaults`")
+            }
+            _ => None,
+        }
+    }
+
     fn section(&self, key: &str) -> &Json {
         self.views.iter().find_map(|view| view.config.get(key)).unwrap_or(&Json::Null)
     }
+}
+
+/// Whether `wide` matches every GET that `narrow` does.
+fn covers(wide: &str, narrow: &str) -> bool {
+    let both = wide.parse::<Pattern>().ok().zip(narrow.strip_prefix("GET "));
+    both.is_some_and(|(wide, path)| wide.matches(&http::Method::GET, path))
 }
 
 fn label(route: &Json) -> &str {

@@ -2,42 +2,35 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Value as Json, json};
 
-use super::{Advice, Change, label, name_of};
-use crate::config::{Pattern, Policy};
+use super::{Advice, Change, covers, label, name_of};
+use crate::config::Policy;
+use crate::survey::view::Shape;
 
 impl Advice {
     pub fn as_config(&self) -> String {
-        let mut notes = vec![
-            String::new(),
-            "Each section below replaces the one of its name. Then remove `mode: observe`."
-                .to_owned(),
-        ];
+        let mut notes = [
+            "",
+            "Merge this into your config, and then remove `mode: observe`. Each service below replaces the one of its",
+            "name, wherever that is written, and shows variables with their values. The limits are new ones.",
+            "`caller`, `context` and `tls` are only here to make this file valid.",
+        ]
+        .map(str::to_owned)
+        .to_vec();
         let mut config = json!({ "version": 1 });
-        let mut services = Map::new();
-        for listed in self.views.iter().rev().filter_map(|view| view.config["services"].as_object())
-        {
-            services.extend(listed.clone());
-        }
-        for name in self.changed_services() {
-            let service = services.entry(name).or_insert(json!({}));
-            self.change_service(name, service);
-        }
-        // What the services and limits depend on.
-        for key in ["caller", "context", "tls", "service_defaults"] {
+        for key in ["caller", "context", "tls"] {
             config[key] = self.section(key).clone();
         }
-        config["services"] = services.into();
+        for name in self.changed_services() {
+            let mut service = self.service(name).clone();
+            self.change_service(name, &mut service);
+            config["services"][name] = service;
+        }
         let own_name = name_of(&self.views[0]);
         for (name, limits) in self.limits() {
             if self.views.iter().all(|view| name_of(view) == own_name) {
-                let mut inbound = self.section("inbound").clone();
-                append(&mut inbound["limits"], limits);
-                for key in ["name", "cluster", "events"] {
-                    config[key] = self.section(key).clone();
-                }
-                config["inbound"] = inbound;
+                config["inbound"]["limits"] = limits.into();
             } else {
                 notes.push(format!("For `inbound.limits` of {name} alone:"));
                 notes.extend(limits.iter().map(|limit| format!("  - {limit}")));
@@ -55,7 +48,15 @@ impl Advice {
         let mut spec_of = |name: &str| {
             let known = self.views.iter().find_map(|view| view.policies.get_key_value(name));
             let is_in_cluster = self.views.iter().any(|view| !view.policies.is_empty());
-            if known.is_none() && is_in_cluster {
+            let is_label = |part: &str| {
+                part.starts_with(|sign: char| sign.is_ascii_lowercase())
+                    && !part.contains([' ', '_'])
+            };
+            let could_be = name.split('.').count() <= 2
+                && name.split('.').all(is_label)
+                && self.service(name).is_object();
+            let is_own = self.views.iter().any(|view| view.config["name"] == name);
+            if known.is_none() && (is_in_cluster || !(could_be || is_own)) {
                 notes.push(format!("{name} is no Service, so it has no policy below. Its place is the chart's `config.services`."));
                 return None;
             }
@@ -72,7 +73,7 @@ impl Advice {
             self.change_service(name, specs.entry(policy_name(name)).or_insert(spec));
         }
         for (name, limits) in self.limits() {
-            let Some(spec) = spec_of(name).filter(|_| !name.contains(' ')) else { continue };
+            let Some(spec) = spec_of(name) else { continue };
             append(&mut specs.entry(name).or_insert(spec)["inbound"]["limits"], limits);
         }
         let manifest = |(name, spec): (&str, Json)| {
@@ -120,28 +121,25 @@ impl Advice {
             let inherited = self.section("service_defaults").get("routes");
             let mut routes =
                 listed(service.get("routes").or(inherited).cloned().unwrap_or_default());
-            let own = route_for(&mut routes, &shape.pattern, &shape.route);
-            routes[own][key] = value.clone();
             // `/users/{id}` also matches `/users/export`, which has evidence of its own.
-            let pattern: Option<Pattern> = shape.pattern.parse().ok();
-            let is_covered = |other: &str| {
-                let path = other.strip_prefix("GET ").filter(|_| other != shape.pattern);
-                pattern
-                    .as_ref()
-                    .zip(path)
-                    .is_some_and(|(own, path)| own.matches(&http::Method::GET, path))
+            let is_sibling = |other: &&Shape| {
+                (&other.service, &other.route) == (&shape.service, &shape.route)
+                    && other.pattern != shape.pattern
             };
-            for other in self.shapes.iter().filter(|other| {
-                other.service == name && other.route == shape.route && is_covered(&other.pattern)
-            }) {
-                let (narrow, wide) = (
-                    route_for(&mut routes, &other.pattern, &other.route),
-                    route_for(&mut routes, &shape.pattern, &shape.route),
-                );
+            let others: Vec<_> = self
+                .shapes
+                .iter()
+                .filter(is_sibling)
+                .filter(|other| covers(&shape.pattern, &other.pattern))
+                .collect();
+            for other in others {
+                let (narrow, wide) = (route_for(&mut routes, other), route_for(&mut routes, shape));
                 if narrow > wide {
                     routes[wide..=narrow].rotate_right(1);
                 }
             }
+            let own = route_for(&mut routes, shape);
+            routes[own][key] = value.clone();
             service["routes"] = routes.into();
         }
     }
@@ -159,22 +157,20 @@ impl Advice {
     }
 }
 
-/// Finds or adds the route that has this pattern alone. A new one goes just before the route that
-/// its calls were on, with that route's other keys.
-fn route_for(routes: &mut Vec<Json>, pattern: &str, was_on: &str) -> usize {
-    let is_own = |route: &Json| route["match"] == pattern || route["match"] == json!([pattern]);
+/// Finds or adds the route that has the shape's pattern alone. A new one goes just before the route
+/// that its calls were on, with that route's other keys.
+fn route_for(routes: &mut Vec<Json>, Shape { pattern, route: was_on, .. }: &Shape) -> usize {
+    let is_own = |route: &Json| match &listed(route["match"].clone())[..] {
+        [Json::String(own)] => covers(own, pattern) && covers(pattern, own) && !own.ends_with("**"),
+        _ => false,
+    };
     routes.iter().position(is_own).unwrap_or_else(|| {
         let at = routes.iter().position(|route| label(route) == was_on).unwrap_or(routes.len());
-        let mut route = routes.get(at).cloned().unwrap_or(json!({}));
-        route["match"] = pattern.into();
+        let mut route = routes.get(at).and_then(Json::as_object).cloned().unwrap_or_default();
         // These are about the old pattern.
-        route.as_object_mut().into_iter().for_each(|keys| {
-            keys.retain(|key, _| !["name", "invalidates"].contains(&key.as_str()));
-        });
-        if route["batch"].is_object() {
-            return at;
-        }
-        routes.insert(at, route);
+        route.retain(|key, _| !["name", "invalidates", "batch"].contains(&key.as_str()));
+        route.insert("match".into(), pattern.as_str().into());
+        routes.insert(at, route.into());
         at
     })
 }
@@ -206,9 +202,7 @@ fn tidied(json: Json) -> Json {
     let is_idle = |key: &str, value: &Json| match value {
         Json::Null => true,
         Json::Array(items) => items.is_empty() && !["identity", "headers", "routes"].contains(&key),
-        Json::Object(keys) => {
-            keys.is_empty() && ["service_defaults", "plans", "overrides", "headers"].contains(&key)
-        }
+        Json::Object(keys) => keys.is_empty() && ["plans", "overrides", "headers"].contains(&key),
         Json::Bool(false) => ["read_only", "stream", "heuristic", "required"].contains(&key),
         _ => false,
     };

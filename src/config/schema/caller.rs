@@ -112,15 +112,19 @@ impl Caller {
     }
 }
 
+/// By the name of a header or a parameter.
+pub fn may_be_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    ["auth", "cookie", "key", "pass", "secret", "session", "token"]
+        .iter()
+        .any(|word| name.contains(word))
+}
+
 impl Source {
     /// Whether what it holds may be a credential, and not only a name.
     pub fn may_be_secret(&self) -> bool {
         let name = self.header.as_ref().map(|name| name.0.as_str()).or(self.query.as_deref());
-        let name = name.unwrap_or_default().to_ascii_lowercase();
-        self.cookie.is_some()
-            || ["auth", "cookie", "key", "pass", "secret", "session", "token"]
-                .iter()
-                .any(|word| name.contains(word))
+        self.cookie.is_some() || name.is_some_and(may_be_secret)
     }
 
     pub fn headers(sources: &[Self]) -> Vec<HeaderName> {
