@@ -5,6 +5,9 @@
 
 pub mod cli;
 
+#[doc(hidden)]
+pub mod stages;
+
 mod sidecar;
 
 mod demo;

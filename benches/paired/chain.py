@@ -1,12 +1,13 @@
 """The processes that one proxy needs for a case, started and joined up."""
 
+import socket
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import mkdtemp
 
 from paired import certificates, checks, loopback
-from paired.cases import HEADERS, PATH, Case, Job
+from paired.cases import HEADERS, LOOPBACK, PATH, Case, Job
 from paired.certificates import Credentials
 from paired.origin import Origin
 from paired.processes import Process
@@ -31,6 +32,9 @@ class Chain:
         self.processes: list[Process] = []
         self._case = case
         self._connections = connections
+        self.headers = HEADERS
+        holder = stack.enter_context(socket.create_server((LOOPBACK, 0)))
+        (way_in,) = loopback.free_ports(1)
 
         def start(
             job: Job,
@@ -41,7 +45,9 @@ class Chain:
         ) -> int:
             port, admin_port = loopback.free_ports(2)
             home = Path(mkdtemp(dir=directory))
-            site = Site(home, port, admin_port, next_port, connections, accepts_tls, dials_tls)
+            ports = (port, admin_port, next_port)
+            more = (origin.http2_port, (way_in, holder.getsockname()[1]))
+            site = Site(home, *ports, connections, accepts_tls, dials_tls, *more)
             process = Process(stack, proxy.configure(job, site), core, home / "log")
             process.wait_until(lambda: proxy.is_ready(site))
             self.processes.append(process)
@@ -53,7 +59,9 @@ class Chain:
             checks.check_mutual_tls(proxy.name, inbound, caller, origin)
             self.port = start(Job.OUTBOUND, inbound, dials_tls=caller)
         else:
-            self.port = start(Job[case.name], origin.port)
+            self.port = start(case.job, origin.port)
+        if case is Case.CONTEXT and loopback.is_listening(way_in):
+            self.headers = HEADERS | {"tracestate": _hold_request(stack, way_in, holder)}
 
     @property
     def pids(self) -> list[int]:
@@ -75,3 +83,11 @@ class Chain:
     def check_alive(self) -> None:
         for process in self.processes:
             process.check_alive()
+
+
+def _hold_request(stack: ExitStack, port: int, app: socket.socket) -> str:
+    """Keep a request open, and return the `tracestate` with which calls are made for it."""
+    caller = stack.enter_context(socket.create_connection((LOOPBACK, port)))
+    caller.sendall(b"GET / HTTP/1.1\r\nHost: app\r\n\r\n")
+    head = stack.enter_context(app.accept()[0]).recv(4096).decode().lower()
+    return head.split("tracestate: ")[1].split()[0]

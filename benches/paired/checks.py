@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from paired import BenchError, loopback
-from paired.cases import BODY, CUSTOMER_HEADER, HEADERS, PATH, Case
+from paired.cases import BODY, CUSTOMER_HEADER, HEADERS, LARGE_BODY, PATH, Case
 from paired.certificates import Credentials
 from paired.origin import Origin
 from paired.wrk import Load
 
 
-def prime(name: str, port: int, case: Case) -> None:
+def prime(name: str, port: int, headers: dict[str, str], case: Case) -> None:
     """Fill the cache or spend the limit, and check the answers on the way."""
-    _expect(name, port, HEADERS, 200)
-    _expect(name, port, HEADERS, case.status)
+    if case.is_http2:
+        return
+    _expect(name, port, headers, 200)
+    _expect(name, port, headers, case.status)
+    if case is Case.LARGE and loopback.get(port, case.path, headers).body != LARGE_BODY:
+        raise BenchError(f"{name}: the large body is not the origin's")
     if case is Case.LIMITED:
         _expect(name, port, HEADERS | {CUSTOMER_HEADER: "another"}, 200)
 

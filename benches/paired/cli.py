@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import resource
 import sys
 from pathlib import Path
 
-from paired import BenchError
+from paired import BenchError, chart
 from paired.cases import Case
 from paired.measure import Comparison, Rig, compare
-from paired.processes import find_program, unwind_on_signals
+from paired.processes import allow_many_files, find_program, unwind_on_signals
 from paired.proxies import PEERS
 from paired.proxies.base import Proxy
 from paired.proxies.nearside import Nearside, build_release
@@ -28,6 +27,8 @@ def main() -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    if args.chart:
+        args.chart.write_text(chart.svg(report.comparisons))
     print(report.as_json() if args.json else report.as_table())
     return 0
 
@@ -45,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--connections", type=_positive, default=64, metavar="N", help="to a proxy; default: 64")
     add("--envoy", type=_executable, metavar="PATH", help="default: envoy on PATH")
     add("--json", action="store_true", help="print JSON instead of a table")
+    add("--chart", type=Path, metavar="FILE", help="also draw the ratios, as SVG")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--binary", type=_executable, metavar="PATH", help="nearside; default: build a release")
     add("--subject", choices=PEERS, help="put this peer in nearside's place, to check the method")
@@ -80,13 +82,10 @@ def _run(args: argparse.Namespace) -> Report:
     )
     versions = {proxy.name: proxy.version() for proxy in (subject, *peers)}
 
-    # Children inherit the limit, and the usual 1,024 is too few for many connections.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-
+    allow_many_files()
     comparisons: list[Comparison] = []
     for case in map(Case, dict.fromkeys(args.case or Case)):
-        for peer in peers:
+        for peer in (peer for peer in peers if case.job not in peer.lacks | subject.lacks):
             print(f"{case}: {subject.name} / {peer.name} ... ", end="", file=sys.stderr, flush=True)
             comparisons.append(compare(rig, case, subject, peer))
             print(f"{comparisons[-1].ratio:.2f}", file=sys.stderr)

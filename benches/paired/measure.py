@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from paired import checks
 from paired.cases import Case
 from paired.chain import Chain
+from paired.h2load import H2load
 from paired.origin import Origin
 from paired.proxies.base import Proxy
 from paired.usage import CpuTime, rss_bytes
@@ -61,12 +62,16 @@ def compare(rig: Rig, case: Case, subject: Proxy, peer: Proxy) -> Comparison:
             return Path(mkdtemp(dir=root))
 
         origin = Origin(stack, rig.origin, directory(), rig.load_core, rig.connections)
-        wrk = Wrk(rig.wrk, directory(), rig.load_core, rig.connections)
         pair = []
         for proxy in (subject, peer):
             chain = Chain(stack, proxy, case, origin, directory(), rig.proxy_core, rig.connections)
             pair.append(_Contender(proxy.name, chain, case))
         ours, theirs = pair
+        common = (directory(), rig.load_core, rig.connections)
+        headers = ours.chain.headers
+        client = (
+            H2load(*common, case) if case.is_http2 else Wrk(rig.wrk, *common, case.path, headers)
+        )
 
         def fill_pools() -> None:
             for side in pair:
@@ -74,7 +79,7 @@ def compare(rig: Rig, case: Case, subject: Proxy, peer: Proxy) -> Comparison:
 
         def load(seconds: int, *, statuses: bool = False) -> list[Load]:
             before = origin.requests()
-            loads = wrk.run([side.chain.port for side in pair], seconds, statuses=statuses)
+            loads = client.run([side.chain.port for side in pair], seconds, statuses=statuses)
             for side, seen in zip(pair, loads, strict=True):
                 side.chain.check_alive()
                 checks.check_load(side.name, seen, case)
@@ -103,7 +108,7 @@ class _Contender:
     def __init__(self, name: str, chain: Chain, case: Case) -> None:
         self.name = name
         self.chain = chain
-        checks.prime(name, chain.port, case)
+        checks.prime(name, chain.port, chain.headers, case)
         self.cpu_us: list[float] = []
         self._loads: list[Load] = []
         self._rss_idle = rss_bytes(self.chain.pids)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from paired import loopback
-from paired.cases import BODY, LOOPBACK
+from paired.cases import BODY, GRPC_PATH, LARGE_BODY, LARGE_PATH, LOOPBACK
 from paired.processes import Process
 from paired.proxies.nginx import nginx_command
 
@@ -13,10 +13,22 @@ class Origin:
     def __init__(
         self, stack: ExitStack, nginx: str, directory: Path, core: int, connections: int
     ) -> None:
-        [self.port] = loopback.free_ports(1)
+        self.port, self.http2_port = loopback.free_ports(2)
+        (directory / "large").write_text(LARGE_BODY)
         server = f"""
             server {{
                 listen {LOOPBACK}:{self.port} backlog=4096;
+                listen {LOOPBACK}:{self.http2_port} http2;
+                location = {LARGE_PATH} {{ root {directory}; sendfile on; }}
+                location = /v1/traces {{ return 200; }}
+                # The mirror makes it read the request before it answers, as a gRPC server does.
+                location = {GRPC_PATH} {{ mirror /nowhere; try_files /none @grpc; }}
+                location = /nowhere {{ internal; return 204; }}
+                location @grpc {{
+                    default_type application/grpc;
+                    add_trailer grpc-status 0;
+                    return 200 "{BODY}";
+                }}
                 location = /status {{ stub_status; }}
                 location /customers/small- {{ return 200 "{{}}"; }}
                 location / {{

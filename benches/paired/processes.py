@@ -1,6 +1,7 @@
 """Child processes that are pinned to a core and never outlive the benchmark."""
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -37,13 +38,13 @@ class Process:
     def pid(self) -> int:
         return self._child.pid
 
-    def wait_until(self, ready: Callable[[], bool]) -> None:
+    def wait_until(self, ready: Callable[[], bool], poll: float = 0.02) -> None:
         deadline = time.monotonic() + START_SECONDS
         while not ready():
             self.check_alive()
             if time.monotonic() > deadline:
                 raise self._failure(f"was not ready after {START_SECONDS} s")
-            time.sleep(0.02)
+            time.sleep(poll)
 
     def check_alive(self) -> None:
         if (status := self._child.poll()) is not None:
@@ -85,6 +86,12 @@ class Process:
 def find_program(name: str) -> str | None:
     # Debian installs servers in sbin, which only root has on its PATH.
     return shutil.which(name) or shutil.which(name, path="/usr/local/sbin:/usr/sbin:/sbin")
+
+
+def allow_many_files() -> None:
+    """Children inherit the limit, and the usual 1,024 is too few for many connections."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def unwind_on_signals() -> None:

@@ -13,7 +13,7 @@ from textwrap import dedent
 
 from paired import BenchError, loopback
 from paired.cases import LOOPBACK
-from paired.processes import Process, unwind_on_signals
+from paired.processes import Process, allow_many_files, unwind_on_signals
 from paired.proxies.nearside import build_release
 
 Handler = Callable[[bytes, asyncio.StreamWriter], Awaitable[None]]
@@ -26,20 +26,20 @@ class Stage:
     def __init__(self, stack: ExitStack, binary: str) -> None:
         self._stack = stack
         self._binary = binary
-        self._root = Path(stack.enter_context(TemporaryDirectory(prefix="nearside-bench-")))
+        self.root = Path(stack.enter_context(TemporaryDirectory(prefix="nearside-bench-")))
         self._core = max(os.sched_getaffinity(0))
 
-    def program(self, argv: Sequence[str], port: int) -> Process:
-        process = Process(self._stack, argv, self._core, self._root / f"{port}.log")
-        process.wait_until(lambda: loopback.is_listening(port))
+    def program(self, argv: Sequence[str], port: int, poll: float = 0.02) -> Process:
+        process = Process(self._stack, argv, self._core, self.root / f"{port}.log")
+        process.wait_until(lambda: loopback.is_listening(port), poll)
         return process
 
-    def sidecar(self, sections: str) -> Process:
+    def sidecar(self, sections: str, poll: float = 0.02) -> Process:
         (admin,) = loopback.free_ports(1)
-        config = self._root / f"{admin}.yaml"
+        config = self.root / f"{admin}.yaml"
         common = f'version: 1\nadmin: {{ listen: "{LOOPBACK}:{admin}" }}\n'
         config.write_text(common + "drain: { delay: 0s, timeout: 1s }\n" + dedent(sections))
-        return self.program([self._binary, "run", "-c", str(config)], admin)
+        return self.program([self._binary, "run", "-c", str(config)], admin, poll)
 
 
 class Client:
@@ -90,6 +90,7 @@ def run(about: str | None, scenario: Callable[[Stage, int], Coroutine[None, None
     parser.add_argument("--seconds", type=int, default=20, help="of each part; default: 20")
     args = parser.parse_args()
     unwind_on_signals()
+    allow_many_files()
     # Its pauses would be measured as latency.
     gc.disable()
     try:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from paired.cases import HEADERS, LOOPBACK, PATH
+from paired.cases import LOOPBACK
 from paired.processes import Process
 
 SCRIPT = Path(__file__).with_name("wrk.lua")
@@ -33,6 +33,8 @@ class Wrk:
     directory: Path
     core: int
     connections: int
+    path: str
+    headers: dict[str, str]
 
     def run(self, ports: Sequence[int], seconds: int, *, statuses: bool = False) -> list[Load]:
         """Load all `ports` at the same time, with one wrk each."""
@@ -56,7 +58,7 @@ class Wrk:
             f"--connections={self.connections}",
             f"--duration={seconds}s",
             f"--script={SCRIPT}",
-            *(f"--header={name}: {value}" for name, value in HEADERS.items()),
-            f"http://{LOOPBACK}:{port}{PATH}",
+            *(f"--header={name}: {value}" for name, value in self.headers.items()),
+            f"http://{LOOPBACK}:{port}{self.path}",
             *(["statuses"] if statuses else []),
         ]

@@ -8,6 +8,9 @@ use crate::config;
 
 /// Validate a config as `run` would, or ServicePolicy manifests, without touching the network
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  nearside check nearside.yaml\n  nearside check deploy/demo/policies.yaml"
+)]
 pub struct Check {
     file: PathBuf,
     /// Print the config as it was understood, with includes, variables and defaults filled in

@@ -10,6 +10,9 @@ use crate::telemetry::log;
 
 /// Run the Kubernetes control plane, as the Helm chart does
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  nearside control --settings /etc/nearside/settings/settings.json"
+)]
 pub struct Control {
     /// The settings, as the chart writes them
     #[arg(long, value_name = "FILE")]

@@ -11,6 +11,7 @@ use crate::{demo, net};
 
 /// Measure a small system on loopback with and without sidecars, in under a minute
 #[derive(Args)]
+#[command(after_help = "Examples:\n  nearside demo\n  nearside demo --serve --observe")]
 pub struct Demo {
     /// Leave the system running, and print commands to try on it
     #[arg(long)]

@@ -6,6 +6,7 @@ use crate::net;
 
 /// Drain a running sidecar's inbound side, and wait until it is quiet; outbound stays up
 #[derive(Args)]
+#[command(after_help = "Examples:\n  nearside drain --admin 127.0.0.1:6472")]
 pub struct Drain {
     #[command(flatten)]
     port: AdminPort,

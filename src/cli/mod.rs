@@ -3,6 +3,7 @@
 mod advise;
 mod capture;
 mod check;
+mod completions;
 #[cfg(feature = "control")]
 mod control;
 mod demo;
@@ -14,6 +15,7 @@ mod run;
 mod schema;
 mod top;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -44,6 +46,7 @@ enum Command {
     Capture(capture::Capture),
     #[cfg(feature = "control")]
     Control(control::Control),
+    Completions(completions::Completions),
     #[command(hide = true)]
     Hook(hook::Hook),
 }
@@ -62,8 +65,8 @@ const INTERRUPTED: u8 = 130;
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 type Done = Result<ExitCode, Failure>;
 
-pub fn main() -> ExitCode {
-    let done = match Cli::parse().command {
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let done = match Cli::parse_from(arguments).command {
         Command::Demo(demo) => demo.execute(),
         Command::Run(run) => run.execute(),
         Command::Check(check) => check.execute(),
@@ -76,6 +79,7 @@ pub fn main() -> ExitCode {
         Command::Capture(capture) => capture.execute(),
         #[cfg(feature = "control")]
         Command::Control(control) => control.execute(),
+        Command::Completions(completions) => completions.execute(),
         Command::Hook(hook) => hook.execute(),
     };
     done.unwrap_or_else(|error| {

@@ -6,6 +6,7 @@ use crate::kube::crd;
 
 /// Print the JSON Schema of the config, for editors
 #[derive(Args)]
+#[command(after_help = "Examples:\n  nearside schema > nearside.schema.json")]
 pub struct Schema {
     /// Print the Kubernetes definition of ServicePolicy instead
     #[arg(long)]

@@ -120,3 +120,38 @@ impl Codec {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Secret, Share, Variables};
+    use crate::http::{Body, Caller, Origin, Request, Sharing};
+
+    #[test]
+    fn a_header_that_version_1_sealed_still_opens_and_answers_the_same_lookup() {
+        const JUST_AFTER_SEALING: WallTime = 1_798_221_223_855;
+        let mut config: config::Context =
+            config::settings(&serde_json::json!({ "keys": [{}] }), Variables::Literal).unwrap();
+        config.keys.0[0].secret = Secret::new(include_bytes!("../../tests/fixtures/v1/mesh.key"));
+        let entries = include_str!("../../tests/fixtures/v1/context.txt").split(',');
+        let opened: Vec<_> = entries
+            .map(|entry| Codec::new(&config).open(entry.trim().as_bytes(), JUST_AFTER_SEALING).ok())
+            .collect();
+
+        let [Some(Entry::Marks(_)), Some(Entry::Fact(fact))] = &opened[..] else {
+            panic!("it did not open")
+        };
+        let lookup = http::Request::get("/customers/42")
+            .header("host", "customers")
+            .header("x-customer-id", "acme");
+        let (lookup, origin) = (
+            Request::new(lookup.body(Body::Empty).unwrap()),
+            Origin { service: "customers", address: None },
+        );
+        assert_eq!(
+            fact.key,
+            Sharing::new(Share::Exact, &[]).key(origin, &lookup, &Caller::default()).digest
+        );
+        assert_eq!(fact.answer.body, r#"{"id":42}"#);
+    }
+}

@@ -102,7 +102,7 @@ impl Served<'_> {
         let mut response = outcome?;
         trace::leave(response.headers_mut());
         remove_mesh_headers(response.headers_mut());
-        fields::set(response.headers_mut(), NEARSIDE_CONTEXT, marks);
+        response.headers_mut().extend(marks.map(|marks| (NEARSIDE_CONTEXT, marks)));
         // What goes on after its headers is a stream, and no deadline cuts a stream.
         scope.lift_deadline();
         if let (Some(registration), Body::Incoming(_) | Body::Wrapped(_)) =

@@ -1,6 +1,6 @@
 //! The scope's token rides in `tracestate` (W3C Trace Context), which apps already forward.
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue};
 
 use super::scope::Token;
 use crate::http::fields;
@@ -13,9 +13,20 @@ pub fn enter(headers: &mut HeaderMap, token: Option<Token>) {
         // Sampled, since an app's library would follow a "no" and stop tracing altogether.
         SpanContext::root(true).put_in(headers);
     }
-    let own = token.map(|token| format!("{OWN_KEY}{token:032x}"));
-    let keeps = |member: &[u8]| is_traced && !member.starts_with(OWN_KEY.as_bytes());
-    trace::rewrite_state(headers, own.as_ref().map(String::as_bytes), keeps);
+    let own = token.map(|token| {
+        let mut member = [0; OWN_KEY.len() + 32];
+        member[..OWN_KEY.len()].copy_from_slice(OWN_KEY.as_bytes());
+        trace::write_hex(&mut member[OWN_KEY.len()..], &token.to_be_bytes());
+        member
+    });
+    let own = own.as_ref().map(<[u8; _]>::as_slice);
+    if headers.contains_key(TRACESTATE) {
+        trace::rewrite_state(headers, own, |member| {
+            is_traced && !member.starts_with(OWN_KEY.as_bytes())
+        });
+    } else if let Some(own) = own.and_then(|own| HeaderValue::from_bytes(own).ok()) {
+        headers.insert(TRACESTATE, own);
+    }
 }
 
 /// Takes the token out of a message that is leaving the pod.

@@ -3,6 +3,9 @@
 //! hyper can do this, with a second header map for every message. Noting the lines as their bytes
 //! go by, and mending the lower-case head that hyper writes, costs a fraction of that.
 
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 use smallvec::SmallVec;
 
 use super::MAX_HEAD_BYTES;
@@ -58,9 +61,8 @@ fn respell_each(mut lines: &mut [u8], mut known: &[u8]) {
     }
 }
 
-/// Lines are too short for the vector search to repay its set-up.
 fn line_end(bytes: &[u8]) -> Option<usize> {
-    memchr::arch::all::memchr::One::new(b'\n').find(bytes)
+    memchr::memchr(b'\n', bytes)
 }
 
 pub fn to_title_case(name: &mut [u8]) {
@@ -82,6 +84,15 @@ impl Notes {
             self.0.extend_from_slice(line);
             self.0.extend_from_slice(b"\r\n");
         }
+    }
+
+    /// Says whether the whole head was there.
+    pub fn note_head(&mut self, bytes: &[u8]) -> bool {
+        static BLANK_LINE: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\r\n\r\n"));
+        let bounds = line_end(bytes).zip(BLANK_LINE.find(bytes));
+        bounds
+            .inspect(|(first, last)| self.0.extend_from_slice(&bytes[first + 1..last + 2]))
+            .is_some()
     }
 
     pub fn take(&mut self) -> Spelling {

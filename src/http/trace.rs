@@ -1,7 +1,5 @@
 //! W3C Trace Context, level 2.
 
-use std::fmt;
-
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::fields;
@@ -46,10 +44,13 @@ impl SpanContext {
         let text = lines.next().filter(|_| lines.next().is_none())?.as_bytes().trim_ascii();
         let mut parts = text.split(|&byte| byte == b'-');
         let mut hex = |digits: usize| {
-            let digit =
-                |byte: &u8| char::from(*byte).to_digit(16).filter(|_| !byte.is_ascii_uppercase());
             let part = parts.next().filter(|part| part.len() == digits)?;
-            part.iter().try_fold(0, |sum: u128, byte| Some(sum << 4 | u128::from(digit(byte)?)))
+            let digit = |byte: u8| match byte {
+                b'0'..=b'9' => Some(byte - b'0'),
+                b'a'..=b'f' => Some(byte - b'a' + 10),
+                _ => None,
+            };
+            part.iter().try_fold(0, |sum: u128, &byte| Some(sum << 4 | u128::from(digit(byte)?)))
         };
         let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
         // A later version may add parts.
@@ -67,13 +68,19 @@ impl SpanContext {
     }
 
     pub fn put_in(self, headers: &mut HeaderMap) {
-        fields::set(headers, TRACEPARENT, self.to_string().try_into().ok());
+        let mut text = [b'-'; 55];
+        write_hex(&mut text[..2], &[0]);
+        write_hex(&mut text[3..35], &self.trace.to_be_bytes());
+        write_hex(&mut text[36..52], &self.span.to_be_bytes());
+        write_hex(&mut text[53..], &[self.flags]);
+        fields::set(headers, TRACEPARENT, HeaderValue::from_bytes(&text).ok());
     }
 }
 
-impl fmt::Display for SpanContext {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "00-{:032x}-{:016x}-{:02x}", self.trace, self.span, self.flags)
+/// At a fraction of what `format!` costs.
+pub fn write_hex(text: &mut [u8], bytes: &[u8]) {
+    for (pair, byte) in text.as_chunks_mut().0.iter_mut().zip(bytes) {
+        *pair = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
     }
 }
 

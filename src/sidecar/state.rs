@@ -114,6 +114,7 @@ impl State {
 
     pub fn tidy(&self, now: Instant) {
         self.streams.memory.tidy();
+        mimalloc::collect(false);
         if let Some(snapshot) = &self.snapshot {
             snapshot.limits.tidy(now);
             snapshot.cache.tidy();

@@ -5,11 +5,17 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::sleep;
 
-use crate::net::{Dialer, runtime};
+use crate::net::{Dialer, Task, runtime};
+use crate::telemetry::METRICS;
 use crate::upstream::Client;
+
+const TIDY_EVERY: Duration = Duration::from_secs(2);
 
 type Job = Box<dyn FnOnce(&Rc<Client>) + Send>;
 
@@ -53,6 +59,7 @@ fn start_one(number: usize, dialer: Arc<Dialer>) -> io::Result<UnboundedSender<J
         drop(report);
         runtime.block_on(async move {
             let client = Rc::new(Client::new(dialer));
+            let _tidying = Task::spawn(tidy(number));
             while let Some(job) = jobs.recv().await {
                 job(&client);
             }
@@ -61,4 +68,14 @@ fn start_one(number: usize, dialer: Arc<Dialer>) -> io::Result<UnboundedSender<J
         std::mem::forget(runtime);
     })?;
     started.recv().map_or(Ok(queue), Err)
+}
+
+/// The allocator returns freed pages only in the course of its work, and an idle thread has none.
+async fn tidy(number: usize) {
+    let tasks = METRICS.worker_tasks.series(&[("worker", &number.to_string())]);
+    loop {
+        sleep(TIDY_EVERY).await;
+        mimalloc::collect(true);
+        tasks.set(Handle::current().metrics().num_alive_tasks().try_into().unwrap_or(i64::MAX));
+    }
 }

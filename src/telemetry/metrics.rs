@@ -88,6 +88,7 @@ metrics! {
     dns_lookups: Table<Counter> = "Lookups of endpoints' names, by result";
     spans: Table<Counter> = "Spans, by whether they were exported or how they were lost";
     spans_queued: Gauge = "Spans that are waiting or being sent";
+    worker_tasks: Table<Gauge> = "Tasks that a worker thread has, counted every two seconds";
     log_lines_dropped: Counter = "Log lines that standard error had no room for";
     control_up: Table<Gauge> = "1 while the control plane answers this sidecar";
     certificate_expiry_timestamp_seconds: Table<Gauge> = "When the pod's certificate expires";

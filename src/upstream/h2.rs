@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
@@ -50,8 +50,9 @@ pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<
             };
         let channel = &stream.0;
         let is_reused = channel.sender.initialized();
-        let connected =
-            async { channel.sender.get_or_init(|| channel.connect(pool, dialer)).await.clone() };
+        let connected = async {
+            channel.sender.get_or_init(|| Box::pin(channel.connect(pool, dialer))).await.clone()
+        };
         let mut sender = match pool.dial_by(hints.dial_by, connected).await {
             Ok(sender) => sender,
             Err(problem) => return Err(Failure::unsent(problem, request)),
@@ -200,14 +201,11 @@ struct Executor {
 impl<F: Future + 'static> hyper::rt::Executor<F> for Executor {
     fn execute(&self, task: F) {
         let onlooker = Rc::clone(&self.onlooker);
-        tokio::task::spawn_local(async move {
-            let mut task = pin!(task);
-            poll_fn(|cx| {
-                onlooker.take().into_iter().for_each(Waker::wake);
-                task.as_mut().poll(cx)
-            })
-            .await
-        });
+        let mut task = Box::pin(task);
+        tokio::task::spawn_local(poll_fn(move |cx| {
+            onlooker.take().into_iter().for_each(Waker::wake);
+            task.as_mut().poll(cx)
+        }));
     }
 }
 

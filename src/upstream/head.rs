@@ -86,6 +86,13 @@ impl Heard {
     }
 
     pub fn hear(&mut self, mut bytes: &[u8]) {
+        // Most often a final head comes whole, and need not be taken line by line.
+        if self.is_nothing()
+            && matches!(bytes.strip_prefix(b"HTTP/1.1 "), Some([b'2'..=b'5', ..]))
+            && self.notes.note_head(bytes)
+        {
+            self.progress = Progress::Done;
+        }
         while !bytes.is_empty() && self.progress != Progress::Done {
             let line = self.lines.take(&mut bytes);
             self.progress = match (self.progress, line.as_deref()) {

@@ -25,12 +25,18 @@ class Site:
     # Mutual TLS 1.3 with callers, and with the origin. Sessions are never resumed.
     accepts_tls: Credentials | None = None
     dials_tls: Credentials | None = None
+    # Speaks HTTP/2 in plain text.
+    origin_http2_port: int = 0
+    # Of a second way in, and of an app behind it that never answers.
+    holding_ports: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
 class Proxy(ABC):
     name: ClassVar[str]
     install: ClassVar[str]
+    # Jobs that it is not measured at.
+    lacks: ClassVar[frozenset[Job]] = frozenset()
     version_flag: ClassVar[str] = "--version"
 
     program: str
@@ -46,3 +52,8 @@ class Proxy(ABC):
         done = subprocess.run([self.program, self.version_flag], capture_output=True, text=True)
         found = re.search(r"(?<=[ /])\d+\.\d+\.\d+", done.stdout + done.stderr)
         return found[0] if found else "(unknown version)"
+
+
+def plain(job: Job) -> Job:
+    """What a peer does in place of a job that only nearside has."""
+    return {Job.EVERYTHING: Job.INBOUND, Job.CONTEXT: Job.HIT}.get(job, job)

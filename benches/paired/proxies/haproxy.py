@@ -2,7 +2,7 @@
 
 from paired.cases import CUSTOMER_HEADER, LOOPBACK, SERVICE, Job
 from paired.certificates import CIPHER, SERVICE_DNS_NAME, Credentials
-from paired.proxies.base import Proxy, Site
+from paired.proxies.base import Proxy, Site, plain
 
 TO_ORIGIN = "default_backend origin"
 BY_HOST = f"use_backend origin if {{ req.hdr(host) -i {SERVICE} }}"
@@ -34,9 +34,15 @@ class Haproxy(Proxy):
             Job.OUTBOUND: (BY_HOST, ""),
             Job.HIT: (BY_HOST, CACHE),
             Job.LIMITED: (LIMIT + TO_ORIGIN, ""),
-        }[job]
+            Job.HTTP2: (TO_ORIGIN, ""),
+            Job.GRPC: (TO_ORIGIN, ""),
+            Job.TCP: (TO_ORIGIN, ""),
+        }[plain(job)]
         accept = _tls(site.accepts_tls) if site.accepts_tls else ""
         dial = f"{_tls(site.dials_tls)} {VERIFY_SERVICE}" if site.dials_tls else ""
+        origin = site.origin_port
+        if job in (Job.HTTP2, Job.GRPC):
+            accept, dial, origin = "proto h2", "proto h2", site.origin_http2_port
         config = f"""
             global
                 nbthread 1
@@ -45,7 +51,7 @@ class Haproxy(Proxy):
                 tune.pool-low-fd-ratio 100
                 tune.pool-high-fd-ratio 100
             defaults
-                mode http
+                mode {"tcp" if job is Job.TCP else "http"}
                 timeout connect 5s
                 timeout client 1h
                 timeout server 1h
@@ -53,8 +59,8 @@ class Haproxy(Proxy):
                 bind {LOOPBACK}:{site.port} {accept}
                 {frontend}
             backend origin
-                http-reuse always
-                server origin {LOOPBACK}:{site.origin_port} {dial}
+                {"" if job is Job.TCP else "http-reuse always"}
+                server origin {LOOPBACK}:{origin} {dial}
                 {backend}
         """
         path = site.directory / "haproxy.cfg"

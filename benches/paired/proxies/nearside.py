@@ -1,6 +1,7 @@
 """nearside, with its defaults left on, metrics included."""
 
 import json
+import secrets
 import shutil
 import subprocess
 from pathlib import Path
@@ -23,8 +24,9 @@ class Nearside(Proxy):
             version: 1
             workers: 1
             admin: {{ listen: "{LOOPBACK}:{site.admin_port}" }}
-            drain: {{ delay: 0s }}
+            drain: {{ delay: 0s, timeout: 1s }}
         """
+        (site.directory / "mesh.key").write_text(secrets.token_hex(32))
         config = site.directory / "nearside.yaml"
         config.write_text(dedent(common) + _tls(site) + dedent(_sections(job, site)))
         return [self.program, "run", "-c", str(config)]
@@ -74,6 +76,38 @@ def _sections(job: Job, site: Site) -> str:
                   ports: [{{ listen: {listen}, app: {origin} }}]
                   limits:
                     - {{ name: customer, per: [customer], rate: 1/h, burst: 1 }}
+            """
+        case Job.HTTP2 | Job.GRPC:
+            app = f'"{LOOPBACK}:{site.origin_http2_port}"'
+            return f"inbound: {{ ports: [{{ listen: {listen}, app: {app} }}] }}"
+        case Job.TCP:
+            return f"inbound: {{ ports: [{{ listen: {listen}, app: {origin}, protocol: tcp }}] }}"
+        case Job.EVERYTHING:
+            return f"""\
+                caller:
+                  customer: {{ header: {CUSTOMER_HEADER} }}
+                  user: {{ header: {CUSTOMER_HEADER} }}
+                inbound:
+                  ports: [{{ listen: {listen}, app: {origin} }}]
+                  limits:
+                    - {{ name: user, per: [user], rate: 1000000/s }}
+                    - {{ name: customer, per: [customer], rate: 1000000/s }}
+                    - {{ name: total, rate: 1000000/s }}
+                context: {{ keys: [{{ file: mesh.key }}] }}
+                telemetry:
+                  sample: 0.01
+                  otlp: {{ endpoint: "http://{LOOPBACK}:{site.origin_port}/v1/traces" }}
+            """
+        case Job.CONTEXT:
+            way_in, app = (f'"{LOOPBACK}:{port}"' for port in site.holding_ports)
+            return f"""\
+                inbound: {{ ports: [{{ listen: {way_in}, app: {app} }}] }}
+                outbound: {{ listen: {listen} }}
+                context: {{ keys: [{{ file: mesh.key }}] }}
+                services:
+                  {SERVICE}:
+                    endpoints: [{origin}]
+                    routes: [{{ match: "GET /customers/{{id}}", propagate: {{ ttl: 1h }} }}]
             """
         case _:
             assert_never(job)

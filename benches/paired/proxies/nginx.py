@@ -4,7 +4,7 @@ from pathlib import Path
 
 from paired.cases import CUSTOMER_HEADER, LOOPBACK, SERVICE, Job
 from paired.certificates import CIPHER, SERVICE_DNS_NAME, Credentials
-from paired.proxies.base import Proxy, Site
+from paired.proxies.base import Proxy, Site, plain
 
 # The default of 1,000 requests a connection would have nginx reconnect all the time.
 KEEP_ALIVE = "keepalive_requests 2000000000; keepalive_timeout 1h;"
@@ -14,6 +14,8 @@ class Nginx(Proxy):
     name = "nginx"
     install = "apt install nginx"
     version_flag = "-v"
+    # Version 1.22 fails some gRPC calls on the connections that it keeps to the origin.
+    lacks = frozenset({Job.GRPC, Job.TCP})
 
     def configure(self, job: Job, site: Site) -> list[str]:
         listen = f"listen {LOOPBACK}:{site.port}"
@@ -36,7 +38,11 @@ class Nginx(Proxy):
                 # Below the log's level, or every refusal would write a line.
                 limit_req_log_level info;
             """,
-        }[job]
+            # It speaks HTTP/1.1 onwards.
+            Job.HTTP2: "",
+        }[plain(job)]
+        scheme = "https" if site.dials_tls else "http"
+        options = "http2" if job is Job.HTTP2 else "ssl" if site.accepts_tls else ""
         http = f"""
             {settings}
             {_accept_tls(site.accepts_tls) if site.accepts_tls else ""}
@@ -47,10 +53,12 @@ class Nginx(Proxy):
                 {KEEP_ALIVE}
             }}
             server {{
-                {listen} backlog=4096 {"ssl" if site.accepts_tls else ""};
+                {listen} backlog=4096 {options};
                 server_name {SERVICE};
                 location / {{
-                    proxy_pass {"https" if site.dials_tls else "http"}://origin;
+                    proxy_pass {scheme}://origin;
+                    # A large answer would otherwise go through a file.
+                    proxy_max_temp_file_size 0;
                     proxy_http_version 1.1;
                     proxy_set_header Connection "";
                     proxy_set_header Host $http_host;

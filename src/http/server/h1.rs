@@ -39,6 +39,15 @@ use crate::net::{Alarm, Connections, Guard, Phase, Stream};
 /// A half-close and a hang-up look the same, except that a half-close follows the request at once.
 pub const HALF_CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
+/// An idle connection then gives up hyper's buffers, until the caller speaks again.
+const PARK_AFTER: Duration = Duration::from_secs(2);
+
+pub enum Rest {
+    /// It is still to be run, so that all that served HTTP can be freed first.
+    Tunnel(Running),
+    Parked(Stream),
+}
+
 type Running = futures_util::future::LocalBoxFuture<'static, ()>;
 
 struct Session<H> {
@@ -52,17 +61,17 @@ enum End {
     Finished,
     Failed(hyper::Error),
     Idle,
+    Parked,
     SlowHead,
     CallerGone,
 }
 
-/// Gives back a tunnel that is still to be run, so that all that served HTTP can be freed first.
 pub async fn serve<H: Handler>(
     stream: Stream,
     handler: Rc<H>,
     guard: &Guard,
     alarm: Alarm,
-) -> Option<Running> {
+) -> Option<Rest> {
     guard.describe("HTTP/1");
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let session = Rc::new(Session {
@@ -95,7 +104,10 @@ pub async fn serve<H: Handler>(
         (end.await, connection.into_parts().read_buf)
     };
     let mut stream = session.wire.borrow_mut().stream.take()?;
-    stream.unread(&unparsed);
+    // Between requests, that can only be blank lines.
+    if !matches!(end, End::Parked) {
+        stream.unread(&unparsed);
+    }
     drop(unparsed);
     Box::pin(session.finish(stream, end, guard)).await
 }
@@ -210,7 +222,7 @@ impl<H: Handler> Session<H> {
         response.map(|body| Reply::new(body, Rc::clone(&self.wire)))
     }
 
-    async fn finish(&self, mut stream: Stream, end: End, guard: &Guard) -> Option<Running> {
+    async fn finish(&self, mut stream: Stream, end: End, guard: &Guard) -> Option<Rest> {
         let (tunnel, output) = {
             let mut wire = self.wire.borrow_mut();
             wire.decide_upload(Permission::Withheld);
@@ -223,10 +235,11 @@ impl<H: Handler> Session<H> {
         let refusal = match (end, tunnel) {
             (End::Finished, Some(far_end)) => {
                 guard.describe("upgraded");
-                return Some(far_end.join(stream));
+                return Some(Rest::Tunnel(far_end.join(stream)));
             }
             (End::Failed(_), _) if output.ends_by_closing => return None,
             (End::CallerGone, _) => return None,
+            (End::Parked, _) => return Some(Rest::Parked(stream)),
             (End::Idle, _) => {
                 stream.close_idle().await;
                 return None;
@@ -286,6 +299,9 @@ impl Watch {
         let activity = wire.activity();
         let end = match activity {
             Activity::Busy => return self.poll_caller_gone(cx, wire).map(|()| End::CallerGone),
+            Activity::Idle { since } if phase < Phase::Closing => {
+                return self.alarm.poll(cx, Some(since + PARK_AFTER)).map(|()| End::Parked);
+            }
             Activity::Idle { .. } => End::Idle,
             Activity::ReceivingHead { .. } => End::SlowHead,
         };

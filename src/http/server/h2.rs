@@ -49,11 +49,12 @@ pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mu
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .serve_connection(
                     TokioIo::new(Lent(Rc::clone(&stream))),
-                    service_fn(|request| exchange(
+                    // Boxed, or it would be copied several times on its way into a task.
+                    service_fn(|request| Box::pin(exchange(
                         Rc::clone(&handler),
                         request,
                         Rc::clone(&in_use)
-                    )),
+                    ))),
                 )
         );
         // After GOAWAY: when to look next whether the connection has fallen idle.

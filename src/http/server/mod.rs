@@ -21,6 +21,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
 pub use self::detect::{Spoken, detect};
+use self::h1::Rest;
 pub use self::interim::InterimSink;
 pub use self::lasting::Lasting;
 use self::patience::Activity;
@@ -48,9 +49,20 @@ pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
     // Boxed, so that a connection pays for its own protocol only.
     if stream.ahead().starts_with(H2_PREFACE_START) {
         Box::pin(h2::serve(stream, Rc::new(handler), guard, alarm)).await;
-    } else {
-        let tunnel = Box::pin(h1::serve(stream, Rc::new(handler), guard, alarm)).await;
-        futures_util::future::OptionFuture::from(tunnel).await;
+        return;
+    }
+    let handler = Rc::new(handler);
+    while let Some(rest) = Box::pin(h1::serve(stream, Rc::clone(&handler), guard, alarm)).await {
+        match rest {
+            Rest::Parked(parked) => (stream, alarm) = (parked, Alarm::new()),
+            Rest::Tunnel(running) => {
+                drop(handler);
+                return running.await;
+            }
+        }
+        if !peek_until(|first| !first.is_empty(), &mut stream, &mut alarm, guard).await {
+            return Box::pin(stream.close_idle()).await;
+        }
     }
 }
 

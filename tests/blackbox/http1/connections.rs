@@ -6,6 +6,22 @@ use super::{CHUNKED_OK, CHUNKED_POST, GET, OK, POST};
 use crate::support::{Call, Origin, Raw, RawServer, Ways, reply};
 
 #[tokio::test]
+async fn a_connection_that_has_given_up_its_buffers_serves_on_and_is_drained() {
+    let app = crate::support::Origin::counting(&[]).await;
+    let mut sidecar = crate::support::Sidecar::in_front_of(&app, "").await;
+    let mut connection = crate::support::Connection::h1(sidecar.inbound()).await;
+
+    for number in ["1", "2"] {
+        assert_eq!(connection.send(sidecar.get("/")).await.unwrap().text(), number);
+        // Nothing outside shows when that happens, so this is simply longer than it takes.
+        tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+    }
+    assert_eq!(sidecar.metric("nearside_connections_accepted_total", &[]).await, 1);
+    sidecar.signal(rustix::process::Signal::TERM);
+    assert!(sidecar.exit().await.success() && sidecar.logged("drain timed out").is_empty());
+}
+
+#[tokio::test]
 async fn pipelined_requests_are_answered_in_order() {
     let app = Origin::new(|seen| async move { reply(200, &[], seen.target) }).await;
     let ways = Ways::to(&app).await;

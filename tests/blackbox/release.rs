@@ -1,0 +1,98 @@
+//! What a release promises: old files stay readable, and the layout is as the docs say.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::support::nearside;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn output(arguments: &str) -> String {
+    let output = nearside()
+        .args(arguments.split(' '))
+        .current_dir(format!("{ROOT}/tests/fixtures/v1"))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A later version may add keys.
+fn is_part_of(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Object(keys), _) => keys.iter().all(|(key, value)| is_part_of(value, &new[key])),
+        (Value::Array(old), Value::Array(new)) => {
+            old.len() == new.len() && old.iter().zip(new).all(|(old, new)| is_part_of(old, new))
+        }
+        _ => old == new,
+    }
+}
+
+#[test]
+fn a_config_and_a_policy_of_version_1_mean_what_they_did() {
+    let understood = serde_json::from_str(&output("check --print config.yaml")).unwrap();
+    let then = serde_json::from_str(include_str!("../fixtures/v1/config.json")).unwrap();
+    assert!(is_part_of(&then, &understood), "{understood:#}");
+    assert!(output("check policy.yaml").contains("is valid: 1 ServicePolicy"));
+}
+
+#[test]
+fn every_command_has_examples_and_is_completed_in_the_shell() {
+    let (help, completions) = (output("--help"), output("completions bash"));
+    let listed = help
+        .split("Commands:\n")
+        .nth(1)
+        .unwrap()
+        .lines()
+        .map_while(|line| line.split_whitespace().next());
+    let commands: Vec<_> = listed.filter(|command| *command != "help").collect();
+    assert!(commands.len() > 10);
+    for command in commands {
+        assert!(
+            output(&format!("{command} --help")).contains(&format!("  nearside {command}")),
+            "{command}"
+        );
+        assert!(completions.contains(&format!("nearside,{command})")), "{command}");
+    }
+}
+
+fn sources(path: &Path) -> Vec<PathBuf> {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| sources(&entry.unwrap().path())).collect(),
+        Err(_) => Some(path.with_extension("rs")).filter(|own| own.exists()).into_iter().collect(),
+    }
+}
+
+/// The groups of modules in lib.rs are the layers, from the top.
+#[test]
+fn imports_point_down_and_no_feature_imports_another() {
+    let module = |line: &'static str| {
+        line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';')
+    };
+    let layers = include_str!("../../src/lib.rs")
+        .split("\n\n")
+        .map(|group| group.lines().filter_map(module).collect::<Vec<_>>());
+    let layers: Vec<_> = layers.filter(|layer| !layer.is_empty()).collect();
+    assert!(layers.len() > 8);
+    for (depth, name) in layers
+        .iter()
+        .enumerate()
+        .flat_map(|(depth, layer)| layer.iter().map(move |name| (depth, name)))
+    {
+        for file in sources(&Path::new(ROOT).join("src").join(name)) {
+            let text = std::fs::read_to_string(&file).unwrap();
+            let paths =
+                text.split("crate::").skip(1).flat_map(|rest| match rest.strip_prefix('{') {
+                    Some(list) => list.split('}').next().unwrap().split(',').collect(),
+                    None => vec![rest],
+                });
+            for used in paths
+                .filter_map(|path| path.trim().split(|sign: char| !sign.is_alphanumeric()).next())
+            {
+                let is_below = layers[depth + 1..].iter().any(|layer| layer.contains(&used));
+                assert!(used == *name || is_below, "{} imports {used}", file.display());
+            }
+        }
+    }
+}
