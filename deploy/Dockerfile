@@ -6,15 +6,17 @@ RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-cert
 # `nearside capture` runs nft, so it comes along with its libraries.
 RUN mkdir -p /image && cp --parents --dereference -t /image /etc/ssl/certs/ca-certificates.crt \
     /usr/sbin/nft $(ldd /usr/sbin/nft | grep -o '/[^ ]*')
+# `tuned` gives a faster binary, and takes twice as long.
+ARG PROFILE=release
+RUN [ "$PROFILE" != tuned ] || apt-get install -y -qq --no-install-recommends \
+    nghttp2-client nginx-light openssl procps python3 wrk
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY src src
-COPY benches/*.rs benches/
+COPY benches benches
 COPY tests/cluster/peer tests/cluster/peer
-ARG PROFILE=release
-# Static, because it also runs the hooks of containers that have no libc.
-RUN cargo rustc --locked --profile "$PROFILE" --bin nearside -- -C target-feature=+crt-static \
- && strip -o /image/nearside "${CARGO_TARGET_DIR:-target}/$(echo "$PROFILE" | sed 's/^dev$/debug/')/nearside"
+COPY deploy/build deploy/
+RUN deploy/build "$PROFILE" /image/nearside
 
 FROM scratch
 COPY --from=build /image /

@@ -5,6 +5,8 @@
 
 pub mod cli;
 
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 #[doc(hidden)]
 pub mod stages;
 

@@ -26,6 +26,10 @@ class Load:
     # Empty unless asked for.
     statuses: dict[str, int]
 
+    @classmethod
+    def of(cls, wrk: Process, seconds: int) -> "Load":
+        return cls(**json.loads(wrk.finish(timeout=seconds + 15).splitlines()[-1]))
+
 
 @dataclass(frozen=True)
 class Wrk:
@@ -39,17 +43,14 @@ class Wrk:
     def run(self, ports: Sequence[int], seconds: int, *, statuses: bool = False) -> list[Load]:
         """Load all `ports` at the same time, with one wrk each."""
         with ExitStack() as stack:
-            running = [
-                Process(
-                    stack,
-                    self._command(port, seconds, statuses),
-                    self.core,
-                    self.directory / f"{port}.log",
-                )
-                for port in ports
-            ]
-            outputs = [process.finish(timeout=seconds + 15) for process in running]
-        return [Load(**json.loads(output.splitlines()[-1])) for output in outputs]
+            running = [self.start(stack, port, seconds, statuses=statuses) for port in ports]
+            return [Load.of(process, seconds) for process in running]
+
+    def start(
+        self, stack: ExitStack, port: int, seconds: int, *, statuses: bool = False
+    ) -> Process:
+        log = self.directory / f"{port}.log"
+        return Process(stack, self._command(port, seconds, statuses), self.core, log)
 
     def _command(self, port: int, seconds: int, statuses: bool) -> list[str]:
         return [

@@ -3,6 +3,8 @@
 mod bulk;
 mod items;
 mod plan;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod shadow;
 mod window;
 

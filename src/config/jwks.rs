@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
+use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, KeyOperations, PublicKeyUse};
 use serde::Deserialize;
 
 use super::error::Fault;
@@ -35,6 +35,11 @@ impl Jwks {
                 key.algorithm,
                 AlgorithmParameters::OctetKey(_) | AlgorithmParameters::Other(_)
             ) && matches!(key.common.public_key_use, None | Some(PublicKeyUse::Signature))
+                && key
+                    .common
+                    .key_operations
+                    .as_ref()
+                    .is_none_or(|all| all.contains(&KeyOperations::Verify))
         };
         let keys = set.keys.into_iter().filter_map(|key| serde_json::from_value(key).ok());
         let keys: Vec<_> = keys.filter(verifies).take(MAX_KEYS).collect();
@@ -62,5 +67,20 @@ impl fmt::Display for Jwks {
             Self::Url(url) => url.fmt(f),
             Self::File(file) => file.fmt(f),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_that_is_meant_for_something_else_verifies_nothing() {
+        let is_taken = |purpose: &str| {
+            let set = format!(r#"{{"keys":[{{"kty":"RSA","n":"AQAB","e":"AQAB",{purpose}}}]}}"#);
+            Jwks::keys_in(set.as_bytes()).is_ok()
+        };
+        assert!(is_taken(r#""use":"sig""#) && is_taken(r#""key_ops":["verify"]"#));
+        assert!(!is_taken(r#""use":"enc""#) && !is_taken(r#""key_ops":["wrapKey"]"#));
     }
 }

@@ -15,6 +15,8 @@ mod pattern;
 mod peers;
 mod pod;
 mod policy;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod quantity;
 mod reading;
 mod scalar;

@@ -44,6 +44,7 @@ impl Config {
             Mode::Bypass => config.context = None,
         }
         config.inbound.shed = None;
+        config.inbound.patience = config.inbound.patience.for_head_only();
         config.outbound.iter_mut().for_each(|outbound| outbound.unlisted = Unlisted::Pass);
         config
     }

@@ -99,6 +99,7 @@ impl Policy {
         inbound.deny.0.extend_from_slice(&own.deny);
         inbound.routes.0.splice(..0, own.routes.iter().cloned());
         inbound.shed = own.shed.clone().or(inbound.shed.take());
+        inbound.patience = own.patience.unwrap_or(inbound.patience);
         config.caller = self.caller_over(&config.caller);
         if let Some((tls, own)) = config.tls.as_mut().zip(self.tls.as_ref()) {
             tls.mode = own.mode;

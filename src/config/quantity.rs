@@ -69,7 +69,8 @@ impl fmt::Display for Span {
 fn nanoseconds(text: &str) -> Option<u64> {
     let (number, rest) = split_number(text);
     let (unit, rest) = rest.split_at(rest.find(|c: char| !c.is_alphabetic()).unwrap_or(rest.len()));
-    let nanos = scaled(number, factor(unit, &TIME_UNITS)?)?;
+    // No finer than can be printed.
+    let nanos = scaled(number, factor(unit, &TIME_UNITS)?)? / 1000 * 1000;
     match rest.trim_start() {
         "" => Some(nanos),
         // One term a unit is enough, and it bounds the recursion.

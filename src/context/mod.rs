@@ -7,6 +7,8 @@ mod header;
 mod knowledge;
 mod marks;
 mod propagate;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod scope;
 mod seal;
 mod trace;

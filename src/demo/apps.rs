@@ -97,7 +97,7 @@ pub async fn serve_alone(name: &'static str, listen_on: Listen) -> io::Result<()
 async fn listen(socket: std::net::TcpListener, service: Rc<Service>) -> io::Result<()> {
     let connections = Arc::new(Connections::default());
     net::accept_until_closing(socket, &connections.enter(None), |accepted| {
-        let Ok((socket, peer)) = accepted else { return };
+        let Ok(net::Accepted { socket, peer, .. }) = accepted else { return };
         let (guard, session) = (connections.enter(Some(peer)), Session(Rc::clone(&service)));
         spawn_local(async move { server::serve(Stream::tcp(socket), session, &guard).await });
     })

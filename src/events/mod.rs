@@ -10,6 +10,8 @@ mod lanes;
 mod memory;
 mod notice;
 mod policy;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod relay;
 mod socketio;
 mod sse;

@@ -9,6 +9,8 @@ mod key;
 pub mod loops;
 pub mod page;
 mod problem;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 pub mod remote;
 mod request;
 pub mod reuse;

@@ -51,6 +51,7 @@ proxy_errors! {
     Denied = "http_request_denied", FORBIDDEN;
     Prohibited = "destination_ip_prohibited", FORBIDDEN;
     Loop = "proxy_loop_detected", LOOP_DETECTED;
+    Internal = "proxy_internal_error", INTERNAL_SERVER_ERROR;
     Dns = "dns_error", BAD_GATEWAY;
     Refused = "connection_refused", BAD_GATEWAY;
     Unavailable = "destination_unavailable", BAD_GATEWAY;

@@ -39,8 +39,13 @@ impl Stored {
             let now = httpdate::fmt_http_date(SystemTime::now());
             headers.extend(now.try_into().ok().map(|now: HeaderValue| (DATE, now)));
         }
+        Self::as_spelled(head, body, received)
+    }
+
+    /// With exactly the head's fields.
+    pub fn as_spelled(mut head: Parts, body: &[u8], received: Instant) -> Self {
         let mut lines = BytesMut::new();
-        fields::write(&mut lines, headers);
+        fields::write(&mut lines, &head.headers);
         lines.truncate(lines.len() - b"\r\n".len());
         head.extensions.remove::<Spelling>().unwrap_or_default().apply(&mut lines);
         Self::from_lines(head.status, &lines, body, received)

@@ -42,25 +42,15 @@ impl SpanContext {
     pub fn of(headers: &HeaderMap) -> Option<Self> {
         let mut lines = headers.get_all(TRACEPARENT).into_iter();
         let text = lines.next().filter(|_| lines.next().is_none())?.as_bytes().trim_ascii();
-        let mut parts = text.split(|&byte| byte == b'-');
-        let mut hex = |digits: usize| {
-            let part = parts.next().filter(|part| part.len() == digits)?;
-            let digit = |byte: u8| match byte {
-                b'0'..=b'9' => Some(byte - b'0'),
-                b'a'..=b'f' => Some(byte - b'a' + 10),
-                _ => None,
-            };
-            part.iter().try_fold(0, |sum: u128, &byte| Some(sum << 4 | u128::from(digit(byte)?)))
-        };
-        let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+        let (known, more) = text.split_first_chunk::<55>()?;
+        let hex = |digits: std::ops::Range<usize>| read_hex(&known[digits]);
+        let trace = u128::from(hex(3..19)?) << 64 | u128::from(hex(19..35)?);
+        let (version, span, flags) = (hex(0..2)?, hex(36..52)?, hex(53..55)?.try_into().ok()?);
         // A later version may add parts.
-        let is_valid =
-            version != 0xff && trace != 0 && span != 0 && (version != 0 || parts.next().is_none());
-        is_valid.then_some(Self {
-            trace,
-            span: span.try_into().ok()?,
-            flags: flags.try_into().ok()?,
-        })
+        let ends_well = more.is_empty() || (version != 0 && more.starts_with(b"-"));
+        let has_dashes = [2, 35, 52].iter().all(|&at| known[at] == b'-');
+        let is_valid = has_dashes && ends_well && version != 0xff && trace != 0 && span != 0;
+        is_valid.then_some(Self { trace, span, flags })
     }
 
     pub fn is_sampled(self) -> bool {
@@ -75,6 +65,14 @@ impl SpanContext {
         write_hex(&mut text[53..], &[self.flags]);
         fields::set(headers, TRACEPARENT, HeaderValue::from_bytes(&text).ok());
     }
+}
+
+fn read_hex(text: &[u8]) -> Option<u64> {
+    let is_hex =
+        text.iter().fold(true, |all, byte| all & matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    // With no branch, which random digits would make the processor guess wrong.
+    let digit = |byte: u8| u64::from((byte & 15) + 9 * (byte >> 6));
+    is_hex.then(|| text.iter().fold(0, |sum, &byte| sum << 4 | digit(byte)))
 }
 
 /// At a fraction of what `format!` costs.

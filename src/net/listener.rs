@@ -3,18 +3,22 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::task::Poll;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::Instant;
 
 use super::stream::KEEPALIVE;
-use super::{Guard, Phase};
+use super::{Guard, Phase, resting};
 
 const BACKLOG: i32 = 4096;
-/// Further callers wait in the backlog.
-const MAX_CONNECTIONS: usize = 65_536;
+/// Caps the connections, and so their memory, where the system allows more.
+const MAX_FILES: u64 = 1 << 18;
+/// Many, so that most newcomers take a freed number, and few one from the reserve.
+const DISMISSED_AT_ONCE: usize = 16;
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
@@ -31,27 +35,43 @@ pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     Ok(socket.into())
 }
 
+pub struct Accepted {
+    pub socket: TcpStream,
+    pub peer: SocketAddr,
+    /// If not, it has one of the files that are kept for finishing the requests already let in.
+    pub has_room: bool,
+}
+
+/// A socket gets the lowest free number, which so tells how many files are in use.
+fn judge((socket, peer): (TcpStream, SocketAddr), files: u64) -> io::Result<Accepted> {
+    let in_use = u64::from(socket.as_raw_fd().unsigned_abs());
+    let has_room = in_use < files / 4 * 3 || resting::dismiss(DISMISSED_AT_ONCE, Instant::now());
+    if !has_room && in_use >= files / 8 * 7 {
+        socket.set_zero_linger()?;
+        return Err(io::Error::other(format!("{in_use} of {files} open files are in use")));
+    }
+    Ok(Accepted { socket, peer, has_room })
+}
+
 /// Hands each connection, or the failure to take one, to `accepted`. Run it under `guard`.
 pub async fn accept_until_closing(
     listener: std::net::TcpListener,
     guard: &Guard,
-    mut accepted: impl FnMut(io::Result<(TcpStream, SocketAddr)>),
+    mut accepted: impl FnMut(io::Result<Accepted>),
 ) -> io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
+    let files = rlimit::Resource::NOFILE.get_soft()?.min(MAX_FILES);
     while guard.phase() < Phase::Closing {
-        if guard.connections().count() > MAX_CONNECTIONS {
-            tokio::time::sleep(PAUSE).await;
-            continue;
-        }
         let next = poll_fn(|cx| match guard.phase() {
             Phase::Serving | Phase::Leaving => listener.poll_accept(cx).map(Some),
             Phase::Closing | Phase::Cut => Poll::Ready(None),
         });
         let Some(result) = next.await else { break };
         let has_failed = result.is_err();
-        accepted(result);
+        accepted(result.and_then(|newcomer| judge(newcomer, files)));
         if has_failed {
             // Out of file descriptors, most likely: trying again at once would spin.
+            resting::dismiss(DISMISSED_AT_ONCE, Instant::now());
             tokio::time::sleep(PAUSE).await;
         }
     }
@@ -60,7 +80,7 @@ pub async fn accept_until_closing(
     let listener = listener.into_std()?;
     for (socket, peer) in (0..BACKLOG).map_while(|_| listener.accept().ok()) {
         let socket = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket));
-        accepted(socket.map(|socket| (socket, peer)));
+        accepted(socket.map(|socket| Accepted { socket, peer, has_room: true }));
     }
     Ok(())
 }

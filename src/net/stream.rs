@@ -32,6 +32,8 @@ pub struct Stream {
     /// Bytes taken from the socket early, which the next read gives first.
     ahead: Bytes,
     resets_on_drop: bool,
+    /// Taken, and given to the kernel, when a write first has to wait.
+    reader_limit_ms: Option<u32>,
 }
 
 enum Socket {
@@ -54,19 +56,19 @@ impl Stream {
     pub fn tcp(socket: TcpStream) -> Self {
         // Fails only on a socket that is already dead, which the first read reports.
         let _ = socket.set_nodelay(true);
-        Self { socket: Socket::Tcp(socket), ahead: Bytes::new(), resets_on_drop: false }
+        Self::on(Socket::Tcp(socket))
     }
 
     pub fn unix(socket: UnixStream) -> Self {
-        Self { socket: Socket::Unix(socket), ahead: Bytes::new(), resets_on_drop: false }
+        Self::on(Socket::Unix(socket))
     }
 
     pub(super) fn tls(tls: tokio_rustls::TlsStream<Self>) -> Self {
-        Self {
-            socket: Socket::Tls(Box::new(Secured::new(tls))),
-            ahead: Bytes::new(),
-            resets_on_drop: false,
-        }
+        Self::on(Socket::Tls(Box::new(Secured::new(tls))))
+    }
+
+    fn on(socket: Socket) -> Self {
+        Self { socket, ahead: Bytes::new(), resets_on_drop: false, reader_limit_ms: None }
     }
 
     fn as_tcp(&self) -> Option<&TcpStream> {
@@ -121,7 +123,28 @@ impl Stream {
             });
         }
         let slices = [&[IoSlice::new(first)], rest].concat();
-        on_socket!(&mut self.socket, socket => Pin::new(socket).poll_write_vectored(cx, &slices))
+        let written = on_socket!(&mut self.socket, socket => Pin::new(socket).poll_write_vectored(cx, &slices));
+        self.noting_wait(written)
+    }
+
+    /// How long the peer may take nothing of what is waiting for it, before the connection ends.
+    pub fn wait_for_reader(&mut self, limit: Option<Duration>) {
+        // Linux takes no more than this.
+        let limit = limit.map(|limit| i32::try_from(limit.as_millis()).unwrap_or(i32::MAX));
+        self.reader_limit_ms = limit.map(i32::unsigned_abs);
+    }
+
+    /// Only the kernel sees a slow reader's progress. Set from the start, its limit would also
+    /// end every quiet connection at the first lost keep-alive probe.
+    fn noting_wait<T>(&mut self, written: Poll<T>) -> Poll<T> {
+        #[cfg(target_os = "linux")]
+        if written.is_pending()
+            && let Some((limit, socket)) = self.reader_limit_ms.take().zip(self.as_tcp())
+        {
+            let limit = Duration::from_millis(limit.into());
+            let _ = SockRef::from(socket).set_tcp_user_timeout(Some(limit));
+        }
+        written
     }
 
     /// Whether the peer is known to be gone. After its half-close, reads no longer tell.
@@ -220,7 +243,9 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        on_socket!(&mut self.socket, socket => Pin::new(socket).poll_write(cx, bytes))
+        let written =
+            on_socket!(&mut self.socket, socket => Pin::new(socket).poll_write(cx, bytes));
+        self.noting_wait(written)
     }
 
     fn poll_write_vectored(

@@ -1,6 +1,6 @@
 //! Takes connections from a listener and gives each to a pipeline on a worker.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -13,9 +13,9 @@ use super::port::{Pipeline, Port};
 use super::workers::Workers;
 use crate::admin::{Access, Admin, Status};
 use crate::http::server;
-use crate::net::{self, Guard, Stream};
+use crate::net::{self, Accepted, Guard, Stream};
 use crate::telemetry::log::Throttle;
-use crate::telemetry::{Counted, METRICS};
+use crate::telemetry::{Counted, Direction, METRICS};
 use crate::upstream::Client;
 
 pub fn start<P: Pipeline>(opened: Opened<P>, workers: &Arc<Workers>) {
@@ -25,10 +25,15 @@ pub fn start<P: Pipeline>(opened: Opened<P>, workers: &Arc<Workers>) {
     let dealer = Arc::clone(workers);
     workers.run_on(Workers::FIRST, move |client| {
         let client = Rc::clone(client);
-        spawn_local(accept(opened, move |listener, socket, peer, guard| {
+        spawn_local(accept(opened, move |listener, Accepted { socket, peer, has_room }, guard| {
             accepted.inc();
-            let caller =
-                Accepted { listener, peer: peer.ip(), guard, _counted: Counted::new(&open) };
+            let caller = Newcomer {
+                listener,
+                peer: peer.ip(),
+                has_room,
+                guard,
+                _counted: Counted::new(&open),
+            };
             match dealer.next_in_turn() {
                 Workers::FIRST => caller.spawn(socket, &client),
                 // A socket that cannot be moved is already dead.
@@ -47,7 +52,7 @@ pub fn start<P: Pipeline>(opened: Opened<P>, workers: &Arc<Workers>) {
 /// Serves on the calling thread, away from the data path.
 pub fn start_admin(opened: Opened<Access>, status: &Arc<Status>) {
     let status = Arc::clone(status);
-    spawn_local(accept(opened, move |listener, socket, _, guard| {
+    spawn_local(accept(opened, move |listener, Accepted { socket, .. }, guard| {
         let admin = Admin { access: **listener.settings.load(), status: Arc::clone(&status) };
         spawn_local(
             async move { guard.run(server::serve(Stream::tcp(socket), admin, &guard)).await },
@@ -55,10 +60,7 @@ pub fn start_admin(opened: Opened<Access>, status: &Arc<Status>) {
     }));
 }
 
-async fn accept<T>(
-    opened: Opened<T>,
-    take: impl Fn(Arc<Listener<T>>, TcpStream, SocketAddr, Guard),
-) {
+async fn accept<T>(opened: Opened<T>, take: impl Fn(Arc<Listener<T>>, Accepted, Guard)) {
     static THROTTLE: Throttle = Throttle::new();
     let Opened { listener, socket, guard } = opened;
     let warn = |error: std::io::Error| {
@@ -67,27 +69,33 @@ async fn accept<T>(
         }
     };
     let accepting = net::accept_until_closing(socket, &guard, |accepted| match accepted {
-        Ok((socket, peer)) => {
-            take(Arc::clone(&listener), socket, peer, listener.connections.enter(Some(peer)));
+        Ok(accepted) => {
+            let guard = listener.connections.enter(Some(accepted.peer));
+            take(Arc::clone(&listener), accepted, guard);
         }
         Err(error) => warn(error),
     });
     guard.run(async { accepting.await.unwrap_or_else(warn) }).await;
 }
 
-struct Accepted<P> {
+struct Newcomer<P> {
     listener: Arc<Listener<P>>,
     peer: IpAddr,
+    has_room: bool,
     guard: Guard,
     _counted: Counted,
 }
 
-impl<P: Pipeline> Accepted<P> {
+impl<P: Pipeline> Newcomer<P> {
     fn spawn(self, socket: TcpStream, client: &Rc<Client>) {
         let port = Port::new(&self.listener, self.peer, client);
         spawn_local(async move {
-            let accepted = self;
-            accepted.guard.run(port.serve(Stream::tcp(socket), &accepted.guard)).await;
+            let (whole, stream) = (self, Stream::tcp(socket));
+            if whole.has_room || P::DIRECTION == Direction::Outbound {
+                whole.guard.run(port.serve(stream, &whole.guard)).await;
+            } else {
+                whole.guard.run(Box::pin(port.turn_away(stream))).await;
+            }
         });
     }
 }

@@ -10,7 +10,7 @@ use super::port::{Arrival, Heading, Pipeline};
 use super::routes::{Route, Routes};
 use super::services::OwnService;
 use crate::caller::{self, Identifier};
-use crate::config::{Mode, Peer, Protocol, Readings};
+use crate::config::{Mode, Patience, Peer, Protocol, Readings};
 use crate::context::Context;
 use crate::deny::Rules;
 use crate::http::{Caller, Names, Outcome, Problem, Request, target};
@@ -39,6 +39,7 @@ pub struct Inbound {
     pub context: Option<Arc<Context>>,
     pub app: App,
     pub timeout: Option<Duration>,
+    pub patience: Patience,
 }
 
 impl Pipeline for Inbound {
@@ -67,6 +68,10 @@ impl Pipeline for Inbound {
 
     fn protocol(&self) -> Protocol {
         self.app.protocol()
+    }
+
+    fn patience(&self) -> Patience {
+        self.patience
     }
 
     fn is_guarded(&self) -> bool {

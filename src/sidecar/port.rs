@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::handshake::{self, shake_hands};
 use super::listeners::Listener;
-use crate::config::{Peer, Protocol};
+use crate::config::{Patience, Peer, Protocol};
 use crate::http::server::{self, Handler, Spoken};
 use crate::http::{Dialect, Outcome, Problem, ProxyError, Request, Response, fields};
 use crate::kube::Place;
@@ -42,6 +42,11 @@ pub trait Pipeline: Send + Sync + 'static {
     /// What a connection with no heading carries.
     fn protocol(&self) -> Protocol {
         Protocol::Http
+    }
+
+    /// The pod's own app may be as slow as it likes.
+    fn patience(&self) -> Patience {
+        Patience::default().for_head_only()
     }
 
     /// Whether it has rules that only HTTP can be held to.
@@ -107,6 +112,21 @@ impl<P: Pipeline> Port<P> {
         // Boxed, so that what opening takes is freed before the connection's long life.
         if let Some(stream) = Box::pin(self.open(stream, guard)).await {
             server::serve(stream, self, guard).await;
+        }
+    }
+
+    /// For when files are running out.
+    pub async fn turn_away(self, mut stream: Stream) {
+        let settings = self.listener.settings.load_full();
+        let problem =
+            Problem::new(ProxyError::ConnectionLimit, "the server has too many connections");
+        settings.meter().count_error(problem.error());
+        let heading = settings.heading(|| stream.ends()).await;
+        if heading.map_or(Some(settings.protocol()), |to| to.place.protocol) == Some(Protocol::Http)
+        {
+            server::turn_away(stream, &problem.with(&[("Retry-After", "1")])).await;
+        } else {
+            stream.reset_on_drop(true);
         }
     }
 
@@ -252,5 +272,9 @@ impl<P: Pipeline> Handler for Port<P> {
 
     fn refused(&self, problem: &Problem) {
         self.listener.settings.load().meter().count_problem(problem);
+    }
+
+    fn patience(&self) -> Patience {
+        self.listener.settings.load().patience()
     }
 }

@@ -118,6 +118,7 @@ impl Snapshot {
                 limits: Arc::clone(&self.limits),
                 app,
                 timeout,
+                patience: self.config.inbound.patience,
             };
             required(format!("inbound.ports.{at}"), listen, inbound)
         };

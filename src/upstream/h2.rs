@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::failure::{self, Failure};
 use super::pool::{MAX_IDLE_TIME, Pool, Room};
-use super::tape::Tape;
+use super::tape::Spare;
 use crate::http::loops;
 use crate::http::{
     Body, CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Onlooker, Problem, Request, Response,
@@ -58,9 +58,9 @@ pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<
             Err(problem) => return Err(Failure::unsent(problem, request)),
         };
 
-        let head = request.copy_head();
-        let tape = (!request.body().is_empty()).then(|| Tape::record(request.body_mut()));
-        if tape.is_some() {
+        let (has_body, is_safe) = (!request.body().is_empty(), request.method().is_safe());
+        let spare = Spare::of(&mut request);
+        if has_body {
             let upload = Upload { stream: Rc::clone(&stream), is_stalled: false };
             request.body_mut().watch(upload);
         }
@@ -78,12 +78,11 @@ pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<
         let was_refused = cause.and_then(h2::Error::reason) == Some(Reason::REFUSED_STREAM)
             || (is_going_away && cause.and_then(h2::Error::reason) == Some(Reason::NO_ERROR));
         let lost_idle_race = is_reused && cause.is_some_and(h2::Error::is_io);
-        let can_repeat = lost_idle_race && tape.is_none() && head.method().is_safe();
-        let again = failed.take_message().map(Request::new).or_else(|| {
-            let mut again = (was_refused || can_repeat).then_some(head)?;
-            *again.body_mut() = tape.map_or(Some(Body::Empty), Tape::rewind)?;
-            Some(again)
-        });
+        let may_repeat = was_refused || (lost_idle_race && !has_body && is_safe);
+        let again = failed
+            .take_message()
+            .map(Request::new)
+            .or_else(|| may_repeat.then_some(spare)?.into_request());
         match again {
             Some(unprocessed) if tries < MAX_TRIES => {
                 channel.is_going_away.set(true);

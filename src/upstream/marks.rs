@@ -2,9 +2,7 @@
 
 use http::HeaderName;
 
-use super::ending::Ending;
-use super::tape::Tape;
-use crate::http::{Body, Request, Response, fields};
+use crate::http::{Response, fields};
 
 const DRAINING: HeaderName = HeaderName::from_static("nearside-draining");
 const UNDELIVERED: HeaderName = HeaderName::from_static("nearside-undelivered");
@@ -39,28 +37,5 @@ impl Marks {
             });
         }
         marks
-    }
-}
-
-/// A copy of a request, for when another sidecar turns out not to have passed it on.
-pub(super) struct Spare(Request, Option<Tape>);
-
-impl Spare {
-    pub fn of(request: &mut Request) -> Option<Self> {
-        // Its trailers would go to the first request alone.
-        let is_copyable = request.extensions().get::<Ending>().is_none()
-            && !request.headers().contains_key(http::header::EXPECT);
-        is_copyable.then(|| {
-            Self(
-                request.copy_head(),
-                (!request.body().is_empty()).then(|| Tape::record(request.body_mut())),
-            )
-        })
-    }
-
-    pub fn into_request(self) -> Option<Request> {
-        let Self(mut request, tape) = self;
-        *request.body_mut() = tape.map_or(Some(Body::Empty), Tape::rewind)?;
-        Some(request)
     }
 }

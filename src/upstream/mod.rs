@@ -22,20 +22,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Version;
+use http::header::EXPECT;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
 pub use self::balance::affinity;
 pub use self::destination::{Destination, Terms};
 pub use self::discovery::Discovery;
+use self::ending::Ending;
 use self::endpoints::{Endpoint, Visit};
 pub use self::endpoints::{EndpointState, Endpoints};
 use self::failure::Failure;
 use self::health::Report;
 pub use self::marks::Marks;
-use self::marks::Spare;
 use self::pool::{Pool, Pools};
 pub use self::retry::{Budget, Retrier};
+use self::tape::Spare;
 use crate::config::Address;
 use crate::http::{Outcome, Problem, ProxyError, Request, Response, loops};
 use crate::net::tls::Speaks;
@@ -209,7 +211,9 @@ impl Client {
                 .map(|end| now + end.saturating_duration_since(now) / 2);
 
             let pool = self.pools.of(&visit.endpoint.address, destination);
-            let spare = (has_choice && pool.is_mesh()).then(|| Spare::of(&mut request)).flatten();
+            // For when the other sidecar turns out not to have passed it on.
+            let spare = (has_choice && pool.is_mesh() && is_copyable(&request))
+                .then(|| Spare::of(&mut request));
             let mut sent = self.exchange(&pool, request, now).await;
             let marks = sent
                 .as_mut()
@@ -248,6 +252,11 @@ impl Client {
             _ => h1::send(pool, &self.dialer, request, now).await,
         }
     }
+}
+
+/// Trailers would go to the first copy alone.
+fn is_copyable(request: &Request) -> bool {
+    request.extensions().get::<Ending>().is_none() && !request.headers().contains_key(EXPECT)
 }
 
 fn next_visit<'a>(

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::failure;
-use super::tape::Tape;
+use super::tape::Spare;
 use crate::config;
 use crate::http::fields::NEARSIDE_DEADLINE;
-use crate::http::{Body, Outcome, ProxyError, Request};
+use crate::http::{Outcome, ProxyError, Request};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -79,8 +79,7 @@ impl Retrier {
         let give_up_at = give_up_at.into_iter().chain(deadline).min();
         let mut retries = 0;
         loop {
-            let mut again = request.copy_head();
-            let tape = (!request.body().is_empty()).then(|| Tape::record(request.body_mut()));
+            let spare = Spare::of(&mut request);
             let outcome = try_once(request, self.config.timeout.and_then(|own| own.0)).await;
             if !is_worth_retrying(&outcome, has_choice) {
                 return outcome;
@@ -90,15 +89,14 @@ impl Retrier {
             let may_go_on = retries < self.config.attempts
                 && self.config.budget.0 > 0
                 && give_up_at.is_none_or(|end| Instant::now() + pause < end)
-                && tape.as_ref().is_none_or(Tape::is_whole)
+                && spare.is_whole()
                 && self.budget.spend();
             if !may_go_on {
                 return outcome;
             }
-            let Some(body) = tape.map_or(Some(Body::Empty), Tape::rewind) else { return outcome };
+            let Some(mut again) = spare.into_request() else { return outcome };
             drop(outcome);
             sleep(pause).await;
-            *again.body_mut() = body;
             if let Some((stated, deadline)) =
                 again.headers_mut().get_mut(NEARSIDE_DEADLINE).zip(deadline)
             {

@@ -1,4 +1,4 @@
-//! Remembers the start of a request's body, for a server that turns the request away unread.
+//! Remembers a request and the start of its body, so that it can be sent again.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -9,14 +9,33 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
-use crate::http::{Body, BodyError};
+use crate::http::{Body, BodyError, Request};
 
 const MAX_BYTES: usize = 64 << 10;
 /// A small frame can keep a much larger buffer alive.
 const MAX_FRAMES: usize = 32;
 
+pub struct Spare(Request, Option<Tape>);
+
+impl Spare {
+    pub fn of(request: &mut Request) -> Self {
+        let head = request.copy_head();
+        Self(head, (!request.body().is_empty()).then(|| Tape::record(request.body_mut())))
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.1.as_ref().is_none_or(|tape| tape.0.borrow().played.is_some())
+    }
+
+    pub fn into_request(self) -> Option<Request> {
+        let Self(mut request, tape) = self;
+        *request.body_mut() = tape.map_or(Some(Body::Empty), Tape::rewind)?;
+        Some(request)
+    }
+}
+
 /// Dropping it ends the recording.
-pub struct Tape(Rc<RefCell<Reel>>);
+struct Tape(Rc<RefCell<Reel>>);
 
 struct Reel {
     /// Absent once it has been rewound.
@@ -27,7 +46,7 @@ struct Reel {
 }
 
 impl Tape {
-    pub fn record(body: &mut Body) -> Self {
+    fn record(body: &mut Body) -> Self {
         let reel =
             Reel { rest: Some(std::mem::take(body)), played: Some(VecDeque::new()), bytes: 0 };
         let reel = Rc::new(RefCell::new(reel));
@@ -35,12 +54,8 @@ impl Tape {
         Self(reel)
     }
 
-    pub fn is_whole(&self) -> bool {
-        self.0.borrow().played.is_some()
-    }
-
     /// The body from its start, unless too much of it has gone by.
-    pub fn rewind(self) -> Option<Body> {
+    fn rewind(self) -> Option<Body> {
         let mut reel = self.0.borrow_mut();
         Some(Body::resumed(reel.played.take()?, reel.rest.take()?))
     }

@@ -1,11 +1,13 @@
 //! The eight-call system with every feature on, while all around it breaks.
 //!
-//! `NEARSIDE_SEED` chooses the faults, and `NEARSIDE_SECONDS` how long they last.
+//! `NEARSIDE_SEED` chooses the faults. `NEARSIDE_SOAK=1` makes it the soak, which also watches memory.
 
 mod apps;
+mod soak;
 mod system;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rand::rngs::StdRng;
@@ -15,9 +17,11 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::apps::{Ledger, Pool, Tag};
+use self::soak::Soak;
 use self::system::System;
 
 const CALLERS: u64 = 6;
+const TIME: Duration = Duration::from_secs(25);
 
 fn setting(name: &str, otherwise: u64) -> u64 {
     std::env::var(name).map_or(otherwise, |text| text.parse().unwrap())
@@ -26,26 +30,29 @@ fn setting(name: &str, otherwise: u64) -> u64 {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn no_fault_makes_an_answer_wrong_a_write_double_or_anything_hang_or_leak() {
-    let (seed, seconds) = (setting("NEARSIDE_SEED", 1), setting("NEARSIDE_SECONDS", 25));
+    let seed = setting("NEARSIDE_SEED", 1);
+    let mut soak = (setting("NEARSIDE_SOAK", 0) == 1).then(Soak::default);
     let ledger = Arc::new(Ledger::new(seed));
-    let mut system = System::start(&ledger).await;
+    let mut system = System::start(&ledger, soak.is_some()).await;
     let at_rest = system.holdings().await;
 
-    let until = Instant::now() + Duration::from_secs(seconds);
-    let callers: Vec<_> = (0..CALLERS)
-        .map(|at| {
-            tokio::spawn(call_until(
-                until,
-                system.entrance(),
-                Arc::clone(&ledger),
-                seed * CALLERS + at,
-            ))
-        })
-        .collect();
-    let mut random = StdRng::seed_from_u64(seed);
-    for turn in (0..).take_while(|_| Instant::now() < until) {
+    let (began, is_over) = (Instant::now(), Arc::<AtomicBool>::default());
+    let caller = |at| {
+        let (ledger, is_over) = (Arc::clone(&ledger), Arc::clone(&is_over));
+        tokio::spawn(call_until(is_over, system.entrance(), ledger, seed << 16 | at))
+    };
+    let callers: Vec<_> =
+        (0..if soak.is_some() { soak::CALLERS } else { CALLERS }).map(caller).collect();
+    let (mut random, mut turn) = (StdRng::seed_from_u64(seed), 0);
+    while !is_over.load(Ordering::Relaxed) {
         sleep(Duration::from_millis(random.random_range(200..800))).await;
         system.disturb(turn, &mut random).await;
+        turn += 1;
+        let is_done = match &mut soak {
+            Some(soak) => soak.observe(began.elapsed(), &system, &ledger).await,
+            None => began.elapsed() > TIME,
+        };
+        is_over.store(is_done || !ledger.violations().is_empty(), Ordering::Relaxed);
     }
     for caller in callers {
         caller.await.unwrap();
@@ -55,11 +62,17 @@ async fn no_fault_makes_an_answer_wrong_a_write_double_or_anything_hang_or_leak(
     println!("{}", ledger.summary());
     assert!(ledger.has_seen_everything(), "{}", ledger.summary());
     system.await_holdings(&at_rest).await;
+    soak.inspect(Soak::assert_flat);
 }
 
-async fn call_until(until: Instant, api: std::net::SocketAddr, ledger: Arc<Ledger>, seed: u64) {
+async fn call_until(
+    is_over: Arc<AtomicBool>,
+    api: std::net::SocketAddr,
+    ledger: Arc<Ledger>,
+    seed: u64,
+) {
     let (mut random, pool) = (StdRng::seed_from_u64(seed), Pool::new(api));
-    while Instant::now() < until {
+    while !is_over.load(Ordering::Relaxed) {
         let tag = Tag {
             customer: random.random_range(0..4),
             user: random.random_range(0..4),

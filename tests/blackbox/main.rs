@@ -9,6 +9,7 @@
 
 mod support;
 
+mod abuse;
 mod admin;
 mod advice;
 mod batch;
@@ -19,6 +20,7 @@ mod config;
 mod context;
 mod demo;
 mod deny;
+mod docs;
 mod drain;
 mod events;
 mod faults;

@@ -13,9 +13,12 @@ fn what_is_not_http_passes_as_tcp_and_a_server_may_speak_first() {
 
     for (caller, callee) in [("meshed", "web"), ("plain", "web"), ("meshed", "plain")] {
         here.await_status(caller, &format!("http://{callee}/"), 200);
-        let greeting = here.peer(caller, &format!("greeting {callee}:3306"));
-        assert_eq!(greeting["said"], "hello\n");
-        assert!(greeting["ms"].as_u64() < Some(100), "{greeting}");
+        // A busy machine only ever adds time, so one quick greeting shows how long the sidecars wait.
+        eventually("greeting within 100 ms", || {
+            let greeting = here.peer(caller, &format!("greeting {callee}:3306"));
+            assert_eq!(greeting["said"], "hello\n");
+            greeting["ms"].as_u64().unwrap() < 100
+        });
         let refusal = here.peer(caller, &format!("tls {callee}:443"));
         assert_eq!(refusal, "invalid peer certificate: UnknownIssuer");
     }

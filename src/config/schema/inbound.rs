@@ -24,6 +24,7 @@ section! {
         /// Limits, shared by all HTTP ports.
         pub limits: List<Limit>,
         pub shed: Option<Shed>,
+        pub patience: Patience,
         /// The first route that matches applies.
         pub routes: List<InboundRoute>,
     }
@@ -120,6 +121,18 @@ section! {
         pub max_wait: Span,
         /// Requests that are neither counted nor refused.
         pub except: List<Pattern>,
+    }
+
+    /// How long a slow caller is waited for. A change applies to new connections.
+    #[derive(Copy)]
+    #[serde(default)]
+    pub struct Patience {
+        /// For all of an HTTP/1 request's headers, from their first byte. Then 408.
+        pub head: Timeout,
+        /// For more of a request's body, until the app has answered. Then 408. Not for gRPC.
+        pub body: Timeout,
+        /// For the caller to take more of an answer, which is then cut off.
+        pub reader: Timeout,
     }
 
     /// Some of the requests to the app.
@@ -223,6 +236,20 @@ impl Default for Shed {
             max_wait: Span(Duration::from_secs(1)),
             except: List::default(),
         }
+    }
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        let [head, body, reader] = [30, 60, 60].map(|own| Timeout(Some(Duration::from_secs(own))));
+        Self { head, body, reader }
+    }
+}
+
+impl Patience {
+    /// Without the limits that could cut a request that the app would have served.
+    pub fn for_head_only(self) -> Self {
+        Self { body: Timeout(None), reader: Timeout(None), ..self }
     }
 }
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Deny, InboundRoute, Limit, Mode, Pool, Retry, Route, Shed, TlsMode};
+use super::{Caller, Deny, InboundRoute, Limit, Mode, Patience, Pool, Retry, Route, Shed, TlsMode};
 use crate::config::{Balance, List, Span, Timeout};
 
 section! {
@@ -39,6 +39,8 @@ section! {
         pub deny: List<Deny>,
         pub limits: List<Limit>,
         pub shed: Option<Shed>,
+        /// Default: as the whole mesh has it.
+        pub patience: Option<Patience>,
         /// The first route that matches applies.
         pub routes: List<InboundRoute>,
     }

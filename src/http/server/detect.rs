@@ -9,6 +9,7 @@ use crate::net::Stream;
 
 /// For a client that has sent what could start a request line, and then waits for an answer.
 const PATIENCE: Duration = Duration::from_millis(500);
+const PATIENCE_WHEN_GUARDED: Duration = Duration::from_secs(30);
 const MAX_METHOD_BYTES: usize = 24;
 /// No other protocol goes on this long like a request line.
 const ENOUGH_BYTES: usize = 4096;
@@ -24,7 +25,7 @@ pub enum Spoken {
 /// Where rules for HTTP stand guard, doubt counts as HTTP, so that no spelling or pace is a way round them.
 pub async fn detect(stream: &mut Stream, is_guarded: bool) -> Spoken {
     let (judge, patience, in_doubt): (fn(&[u8]) -> _, _, _) = if is_guarded {
-        (suspect, super::patience::HEAD, Spoken::Http1)
+        (suspect, PATIENCE_WHEN_GUARDED, Spoken::Http1)
     } else {
         (judge, PATIENCE, Spoken::Other)
     };

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -20,16 +20,17 @@ use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
-use super::Handler;
 use super::framing::Position;
 use super::interim::Interims;
 use super::lasting::{self, Lasting};
+use super::pace::{Pace, Paced};
 use super::patience::{self, Activity};
 use super::reply::Reply;
 use super::screen::{Wishes, head_too_large, screen};
-use super::stored_head;
 use super::upload::Upload;
 use super::wire::{Head, Permission, Turn, Wire, WireIo};
+use super::{Handler, answer, stored_head};
+use crate::config::Patience;
 use crate::http::{
     Body, Dialect, MAX_BUFFER_BYTES, MAX_FIELDS, MAX_HEAD_BYTES, Problem, ProxyError, Request,
     Response, Stored, fields,
@@ -55,6 +56,7 @@ struct Session<H> {
     wire: Rc<RefCell<Wire>>,
     interims: Arc<Interims>,
     connections: Arc<Connections>,
+    patience: Patience,
 }
 
 enum End {
@@ -75,6 +77,7 @@ pub async fn serve<H: Handler>(
     guard.describe("HTTP/1");
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let session = Rc::new(Session {
+        patience: handler.patience(),
         handler,
         wire: Rc::new(RefCell::new(Wire::new(stream, task.clone()))),
         interims: Interims::new(task),
@@ -91,7 +94,7 @@ pub async fn serve<H: Handler>(
                 TokioIo::new(WireIo(Rc::clone(&session.wire))),
                 service_fn(|request| Rc::clone(&session).exchange(request)),
             );
-        let mut watch = Watch { alarm, input_ended: None };
+        let mut watch = Watch { alarm, for_head: session.patience.head.0, input_ended: None };
         let end = poll_fn(|cx| {
             session.interims.deliver(&mut session.wire.borrow_mut());
             match Pin::new(&mut connection).poll(cx) {
@@ -119,17 +122,20 @@ impl<H: Handler> Session<H> {
     ) -> impl Future<Output = Result<http::Response<Reply>, Infallible>> {
         let now = Instant::now();
         let version = request.version();
-        let admitted = self.admit(request, now);
+        let pace = Pace::of(&request, self.patience.body);
+        let admitted = self.admit(request, pace.clone(), now);
         async move {
-            let (response, close) = match admitted {
+            let answered = match admitted {
                 Ok((request, wishes)) => {
-                    (Rc::clone(&self.handler).handle(request, now).await, wishes.close)
+                    let handling = pin!(Rc::clone(&self.handler).handle(request, now));
+                    answer::of(handling, pace).await.map(|response| (response, wishes.close))
                 }
-                Err(problem) => {
-                    self.handler.refused(&problem);
-                    (problem.respond(Dialect::Http), true)
-                }
+                Err(problem) => Err(problem),
             };
+            let (response, close) = answered.unwrap_or_else(|problem| {
+                self.handler.refused(&problem);
+                (problem.respond(Dialect::Http), true)
+            });
             poll_fn(|_| self.wire.borrow_mut().poll_flushed()).await;
             Ok(self.reply(response, version, close))
         }
@@ -138,6 +144,7 @@ impl<H: Handler> Session<H> {
     fn admit(
         &self,
         request: http::Request<Incoming>,
+        pace: Option<Rc<Pace>>,
         now: Instant,
     ) -> Result<(Request, Wishes), Problem> {
         let mut wire = self.wire.borrow_mut();
@@ -165,7 +172,7 @@ impl<H: Handler> Session<H> {
                 wire.upload = Permission::Awaited(None);
             }
             let gate = is_waiting.then(|| Rc::clone(&self.wire));
-            *request.body_mut() = Body::wrap(Upload::new(incoming, gate));
+            *request.body_mut() = Body::wrap(Upload::new(Paced { incoming, pace }, gate));
         }
         Ok((request, wishes))
     }
@@ -235,6 +242,7 @@ impl<H: Handler> Session<H> {
         let refusal = match (end, tunnel) {
             (End::Finished, Some(far_end)) => {
                 guard.describe("upgraded");
+                stream.wait_for_reader(None);
                 return Some(Rest::Tunnel(far_end.join(stream)));
             }
             (End::Failed(_), _) if output.ends_by_closing => return None,
@@ -247,15 +255,15 @@ impl<H: Handler> Session<H> {
             (End::Failed(error), _) if output.owes_refusal => Some(unparsable(&error)),
             (End::Failed(error), _) if error.is_parse_version_h2() => Some(unparsable(&error)),
             (End::SlowHead, _) => {
-                let seconds = patience::HEAD.as_secs();
-                let detail = format!("the request's headers did not arrive within {seconds}s");
+                let limit = self.patience.head;
+                let detail = format!("the request's headers did not arrive within {limit}");
                 Some(Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail))
             }
             (End::Finished | End::Failed(_), _) => None,
         };
         if let Some(problem) = refusal {
             self.handler.refused(&problem);
-            let _ = timeout(patience::HEAD, stream.write_all(&last_words(&problem))).await;
+            let _ = timeout(patience::LAST_WORDS, stream.write_all(&last_words(&problem))).await;
         }
         stream.reset_on_drop(false);
         stream.close_gently().await;
@@ -285,6 +293,7 @@ pub fn last_words(problem: &Problem) -> BytesMut {
 /// Looks after the caller while hyper is waiting for something else.
 struct Watch {
     alarm: Alarm,
+    for_head: Option<Duration>,
     input_ended: Option<InputEnded>,
 }
 
@@ -296,7 +305,7 @@ struct InputEnded {
 
 impl Watch {
     fn poll(&mut self, cx: &mut Context<'_>, wire: &mut Wire, phase: Phase) -> Poll<End> {
-        let activity = wire.activity();
+        let activity = wire.activity(self.for_head);
         let end = match activity {
             Activity::Busy => return self.poll_caller_gone(cx, wire).map(|()| End::CallerGone),
             Activity::Idle { since } if phase < Phase::Closing => {

@@ -18,12 +18,13 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
-use super::Handler;
-use super::patience;
+use super::pace::{self, Pace, Paced};
 use super::screen::screen;
+use super::{Handler, answer, patience, unread};
+use crate::config::Patience;
 use crate::http::{
-    Body, BodyError, CONNECTION_WINDOW, Dialect, LocalExecutor, MAX_BUFFER_BYTES, MAX_HEAD_BYTES,
-    MAX_STREAMS, Request, Response, Stored, Tunnel,
+    Body, BodyError, CONNECTION_WINDOW, Dialect, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_STREAMS,
+    Request, Stored, Tunnel,
 };
 use crate::net::{Alarm, Guard, Phase, Stream, tunnel};
 
@@ -35,14 +36,16 @@ type InUse = Rc<Cell<Instant>>;
 
 pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mut alarm: Alarm) {
     guard.describe("HTTP/2");
-    let opened = Instant::now();
+    let (opened, patience) = (Instant::now(), handler.patience());
     let welcome_until = if guard.phase() == Phase::Serving { opened } else { opened + WELCOME };
     let stream = Rc::new(RefCell::new(stream));
     let in_use: InUse = Rc::new(Cell::new(opened));
     {
         let mut connection = pin!(
-            http2::Builder::new(LocalExecutor)
+            http2::Builder::new(unread::Streams)
                 .max_concurrent_streams(MAX_STREAMS)
+                // With hyper's 20, callers that time out together would end the connection that they share.
+                .max_pending_accept_reset_streams(MAX_STREAMS as usize)
                 .max_header_list_size(MAX_HEAD_BYTES)
                 .max_send_buf_size(MAX_BUFFER_BYTES as usize)
                 .initial_stream_window_size(MAX_BUFFER_BYTES)
@@ -53,6 +56,7 @@ pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mu
                     service_fn(|request| Box::pin(exchange(
                         Rc::clone(&handler),
                         request,
+                        patience,
                         Rc::clone(&in_use)
                     ))),
                 )
@@ -95,21 +99,29 @@ pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mu
 async fn exchange<H: Handler>(
     handler: Rc<H>,
     request: http::Request<Incoming>,
+    patience: Patience,
     in_use: InUse,
 ) -> Result<http::Response<Reply>, Infallible> {
     let now = Instant::now();
     in_use.set(now);
-    let mut request = Request::new(request.map(Body::Incoming));
+    let pace = Pace::of(&request, patience.body);
+    let dialect = Dialect::of(request.headers());
+    let for_reader = patience.reader.0.filter(|_| !pace::is_rpc(request.headers()));
+    let mut request = Request::new(request.map(|incoming| match pace.clone() {
+        None => Body::Incoming(incoming),
+        pace => Body::wrap(Paced { incoming, pace }),
+    }));
     let is_head = request.method() == Method::HEAD;
     let caller_end =
         (request.method() == Method::CONNECT).then(|| hyper::upgrade::on(&mut *request));
-    let mut response: Response = match screen(&mut request) {
-        Ok(_) => handler.handle(request, now).await,
-        Err(problem) => {
-            handler.refused(&problem);
-            problem.respond(Dialect::of(request.headers()))
-        }
+    let outcome = match screen(&mut request) {
+        Ok(_) => answer::of(pin!(Rc::clone(&handler).handle(request, now)), pace).await,
+        Err(problem) => Err(problem),
     };
+    let mut response = outcome.unwrap_or_else(|problem| {
+        handler.refused(&problem);
+        problem.respond(dialect)
+    });
     Stored::unpack(&mut response);
     if is_head {
         *response.body_mut() = Body::Empty;
@@ -125,12 +137,13 @@ async fn exchange<H: Handler>(
             drop(in_use);
         });
     }
-    Ok(response.map(|body| Reply { body, in_use }))
+    Ok(response.map(|body| Reply { body, in_use, for_reader }))
 }
 
 struct Reply {
     body: Body,
     in_use: InUse,
+    for_reader: Option<Duration>,
 }
 
 impl http_body::Body for Reply {
@@ -142,6 +155,7 @@ impl http_body::Body for Reply {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<http_body::Frame<Unsent>, Self::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
+        unread::allow(self.for_reader.filter(|_| frame.is_ready()));
         frame.map_ok(|frame| {
             frame.map_data(|bytes| Unsent { bytes, _in_use: Rc::clone(&self.in_use) })
         })

@@ -14,7 +14,6 @@ use tokio::time::{Instant, timeout};
 
 use super::h1::HALF_CLOSE_WITHIN;
 use super::stored_head;
-use crate::http::spelling::Spelling;
 use crate::http::{Body, Response, Stored, Tunnel, fields};
 use crate::net::Stream;
 
@@ -32,16 +31,7 @@ pub fn take_over(response: &mut Response, output: &mut BytesMut, asked: Instant)
     let (mut head, body) = std::mem::take(response).into_parts();
     head.headers.insert(TRANSFER_ENCODING, http::HeaderValue::from_static("chunked"));
     head.headers.insert(CONNECTION, fields::CLOSE);
-    let mut lines = BytesMut::new();
-    fields::write(&mut lines, &head.headers);
-    lines.truncate(lines.len() - b"\r\n".len());
-    head.extensions.remove::<Spelling>().unwrap_or_default().apply(&mut lines);
-    stored_head::write(
-        output,
-        &Stored::from_lines(head.status, &lines, b"", asked),
-        &HeaderMap::new(),
-        asked,
-    );
+    stored_head::write(output, &Stored::as_spelled(head, b"", asked), &HeaderMap::new(), asked);
     response.headers_mut().insert(CONNECTION, fields::CLOSE);
     Tunnel::Served(Box::new(move |caller| Box::pin(serve(caller, body, asked))))
 }

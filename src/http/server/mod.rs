@@ -1,15 +1,20 @@
 //! Serves one caller's connection, in the version of HTTP that it speaks.
 
+mod answer;
 mod detect;
 mod framing;
 mod h1;
 mod h2;
 mod interim;
 mod lasting;
+mod pace;
 mod patience;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod reply;
 mod screen;
 mod stored_head;
+mod unread;
 mod upload;
 mod wire;
 
@@ -26,14 +31,19 @@ pub use self::interim::InterimSink;
 pub use self::lasting::Lasting;
 use self::patience::Activity;
 use super::{Problem, Request, Response};
-use crate::net::{Alarm, Guard, Stream};
+use crate::config::Patience;
+use crate::net::{self, Alarm, Guard, Stream};
 
 pub trait Handler: 'static {
     /// Gets well-formed requests only, free of hop-by-hop fields.
     fn handle(self: Rc<Self>, request: Request, now: Instant) -> impl Future<Output = Response>;
 
-    /// Hears of a request that was refused as malformed.
+    /// Hears of a request that the server answered itself, as it was malformed or slow.
     fn refused(&self, _problem: &Problem) {}
+
+    fn patience(&self) -> Patience {
+        Patience::default()
+    }
 }
 
 /// Run it under `guard`.
@@ -46,6 +56,7 @@ pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
     if !peek_until(is_known, &mut stream, &mut alarm, guard).await {
         return;
     }
+    stream.wait_for_reader(handler.patience().reader.0);
     // Boxed, so that a connection pays for its own protocol only.
     if stream.ahead().starts_with(H2_PREFACE_START) {
         Box::pin(h2::serve(stream, Rc::new(handler), guard, alarm)).await;
@@ -73,7 +84,11 @@ pub async fn first_byte(stream: &mut Stream, guard: &Guard) -> bool {
 
 /// Answers a caller that is not let in, without reading its request.
 pub async fn turn_away(mut stream: Stream, problem: &Problem) {
-    let _ = timeout(patience::HEAD, stream.write_all(&h1::last_words(problem))).await;
+    if stream.ahead().is_empty() {
+        // A client takes an answer that comes before its request for a broken connection.
+        let _ = timeout(patience::FIRST_WORDS, poll_fn(|cx| stream.poll_read_ahead(cx))).await;
+    }
+    let _ = timeout(patience::LAST_WORDS, stream.write_all(&h1::last_words(problem))).await;
     stream.close_gently().await;
 }
 
@@ -83,14 +98,23 @@ async fn peek_until(
     alarm: &mut Alarm,
     guard: &Guard,
 ) -> bool {
-    let accepted = Activity::Idle { since: Instant::now() };
+    let since = Instant::now();
+    let mut rest = None;
     poll_fn(|cx| {
         while !is_enough(stream.ahead()) {
             match stream.poll_read_ahead(cx) {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(_) => return Poll::Ready(false),
+                Poll::Pending
+                    if rest
+                        .get_or_insert_with(|| net::Rest::since(since, cx.waker()))
+                        .is_dismissed() =>
+                {
+                    return Poll::Ready(false);
+                }
                 Poll::Pending => {
-                    return alarm.poll(cx, accepted.deadline(guard.phase())).map(|()| false);
+                    let deadline = Activity::Idle { since }.deadline(guard.phase());
+                    return alarm.poll(cx, deadline).map(|()| false);
                 }
             }
         }

@@ -10,7 +10,10 @@ use crate::net::Phase;
 pub const IDLE: Duration = Duration::from_mins(65);
 /// In a drain, a caller who was heard this recently may be about to send again.
 pub const IDLE_WHEN_CLOSING: Duration = Duration::from_millis(500);
-pub const HEAD: Duration = Duration::from_secs(30);
+/// For a caller that is only going to be refused to begin its request.
+pub const FIRST_WORDS: Duration = Duration::from_secs(1);
+/// For a refusal to be written.
+pub const LAST_WORDS: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activity {
@@ -18,7 +21,7 @@ pub enum Activity {
         since: Instant,
     },
     ReceivingHead {
-        since: Instant,
+        until: Option<Instant>,
     },
     /// A request is being served, for as long as that takes.
     Busy,
@@ -29,7 +32,7 @@ impl Activity {
         match self {
             Self::Idle { since } if phase >= Phase::Closing => Some(since + IDLE_WHEN_CLOSING),
             Self::Idle { since } => Some(since + IDLE),
-            Self::ReceivingHead { since } => Some(since + HEAD),
+            Self::ReceivingHead { until } => until,
             Self::Busy => None,
         }
     }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
+use super::pace::Paced;
 use super::wire::{Permission, Wire};
 use crate::http::BodyError;
 
@@ -18,13 +18,13 @@ const DISCARD_FOR: Duration = Duration::from_secs(30);
 
 pub struct Upload {
     /// Absent once it has ended.
-    incoming: Option<Incoming>,
+    incoming: Option<Paced>,
     /// Present while the caller waits for `100 Continue`, which is the app's to give.
     gate: Option<Rc<RefCell<Wire>>>,
 }
 
 impl Upload {
-    pub fn new(incoming: Incoming, gate: Option<Rc<RefCell<Wire>>>) -> Self {
+    pub fn new(incoming: Paced, gate: Option<Rc<RefCell<Wire>>>) -> Self {
         Self { incoming: Some(incoming), gate }
     }
 
@@ -58,15 +58,15 @@ impl http_body::Body for Upload {
         if !matches!(frame, Some(Ok(_))) {
             self.incoming = None;
         }
-        Poll::Ready(frame).map_err(Into::into)
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.incoming.as_ref().is_none_or(Incoming::is_end_stream)
+        self.incoming.as_ref().is_none_or(Paced::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.incoming.as_ref().map_or(SizeHint::with_exact(0), Incoming::size_hint)
+        self.incoming.as_ref().map_or(SizeHint::with_exact(0), Paced::size_hint)
     }
 }
 

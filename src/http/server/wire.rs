@@ -5,6 +5,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use http::HeaderMap;
@@ -100,11 +101,13 @@ impl Wire {
         }
     }
 
-    pub fn activity(&self) -> Activity {
+    pub fn activity(&self, for_head: Option<Duration>) -> Activity {
         match (self.turn, self.framing.position()) {
             _ if !self.output.own.is_empty() && !self.output.is_deferred => Activity::Busy,
             (Turn::Idle, Position::Between) => Activity::Idle { since: self.since },
-            (Turn::Idle, Position::InHead) => Activity::ReceivingHead { since: self.since },
+            (Turn::Idle, Position::InHead) => {
+                Activity::ReceivingHead { until: for_head.map(|limit| self.since + limit) }
+            }
             _ => Activity::Busy,
         }
     }

@@ -39,7 +39,7 @@ pub fn start(
             (Port { control: Rc::clone(control), number }, Arc::clone(connections));
         Ok(Task::spawn(async move {
             let _ = net::accept_until_closing(socket, &connections.enter(None), |accepted| {
-                if let Ok((socket, peer)) = accepted {
+                if let Ok(net::Accepted { socket, peer, .. }) = accepted {
                     spawn_local(
                         port.clone().serve(Stream::tcp(socket), connections.enter(Some(peer))),
                     );

@@ -108,7 +108,7 @@ impl World {
                     }
                 }
             }
-            let is_balanced_here = !addresses.is_empty() && !is_routed_specially(spec);
+            let is_balanced_here = !addresses.is_empty() && !is_routed_specially(spec, slices);
             let own = wire::Service {
                 uid: format!("{}:{number}", service.uid().unwrap_or_default()),
                 policy: verdict.and_then(|own| own.in_force.as_ref()).map(|(spec, _)| spec.clone()),
@@ -247,8 +247,11 @@ fn tcp_ports(spec: &ServiceSpec) -> impl Iterator<Item = &ServicePort> {
 }
 
 /// Whether its owners have asked for a choice of endpoint that only kube-proxy makes.
-fn is_routed_specially(spec: &ServiceSpec) -> bool {
-    spec.session_affinity.as_deref() == Some("ClientIP")
+fn is_routed_specially(spec: &ServiceSpec, slices: &[Arc<EndpointSlice>]) -> bool {
+    // The annotation `topology-mode` shows only in these.
+    let mut endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+    endpoints.any(|endpoint| endpoint.hints.is_some())
+        || spec.session_affinity.as_deref() == Some("ClientIP")
         || spec.internal_traffic_policy.as_deref() == Some("Local")
         || spec.traffic_distribution.is_some()
 }
@@ -277,5 +280,23 @@ fn protocol(port: &ServicePort) -> Option<Protocol> {
         "tcp" => Some(Protocol::Tcp),
         "http" | "kubernetes.io/h2c" | "kubernetes.io/ws" => Some(Protocol::Http),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn hints_for_zones_leave_the_choice_to_kube_proxy() {
+        let is_left = |hints| {
+            let endpoints = json!([{ "addresses": ["10.0.0.1"], "hints": hints }]);
+            let slice =
+                from_value(json!({ "addressType": "IPv4", "endpoints": endpoints })).unwrap();
+            is_routed_specially(&ServiceSpec::default(), &[Arc::new(slice)])
+        };
+        assert!(is_left(json!({ "forZones": [{ "name": "a" }] })) && !is_left(json!(null)));
     }
 }

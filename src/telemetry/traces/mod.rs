@@ -3,6 +3,7 @@
 mod exporter;
 mod otlp;
 mod span;
+mod throttling;
 
 pub use exporter::Exporter;
 pub(super) use span::span;

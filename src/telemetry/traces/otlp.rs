@@ -1,10 +1,10 @@
 //! Sends spans to a collector, in OTLP over gRPC or HTTP.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::{BufMut, Bytes};
-use http::header::{CONTENT_TYPE, RETRY_AFTER, TE};
+use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue};
 use http_body_util::Full;
 use opentelemetry_proto::tonic::collector::trace::v1::{
@@ -27,6 +27,8 @@ const GRPC_PREFIX_BYTES: usize = 5;
 /// What the protocol says may be tried again.
 const PASSING_GRPC_CODES: [&str; 6] = ["1", "4", "10", "11", "14", "15"];
 const PASSING_HTTP_CODES: [u16; 4] = [429, 502, 503, 504];
+/// Passing only if the collector says for how long.
+const GRPC_EXHAUSTED: &str = "8";
 const TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
@@ -162,10 +164,12 @@ impl Collector {
                 format!("the collector answered gRPC status {code}: {}", header("grpc-message"))
             }
         };
-        if PASSING_HTTP_CODES.contains(&status.as_u16()) || PASSING_GRPC_CODES.contains(&grpc_code)
+        let pause = super::throttling::pause_asked_in(headers, SystemTime::now());
+        if PASSING_HTTP_CODES.contains(&status.as_u16())
+            || PASSING_GRPC_CODES.contains(&grpc_code)
+            || (grpc_code == GRPC_EXHAUSTED && pause.is_some())
         {
-            let seconds: u16 = header(RETRY_AFTER.as_str()).parse().unwrap_or(0);
-            return Err(Failure::Passing(error.into(), Duration::from_secs(seconds.into())));
+            return Err(Failure::Passing(error.into(), pause.unwrap_or_default()));
         }
         Err(Failure::Final(error.into()))
     }

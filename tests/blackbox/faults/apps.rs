@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -19,6 +20,8 @@ use crate::support::{Call, Connection};
 /// The cache's `ttl` and `stale_if_error`, and the time that a fetch may take.
 const OLDEST: Duration = Duration::from_secs(1 + 1 + 2);
 const HANG: Duration = Duration::from_secs(20);
+/// How many users `api` looks up at once.
+const TEAM: u8 = 12;
 const MIDDLE: [&str; 3] = ["deals", "contacts", "activities"];
 const FAULTS: [&str; 5] = ["reset", "close", "stall", "truncate", "truncate chunks"];
 
@@ -67,6 +70,10 @@ impl Ledger {
 
     pub fn count(&self, what: &'static str) {
         *self.counts.lock().entry(what).or_default() += 1;
+    }
+
+    pub fn count_of(&self, what: &str) -> u64 {
+        self.counts.lock().get(what).copied().unwrap_or_default()
     }
 
     pub fn violations(&self) -> Vec<String> {
@@ -153,6 +160,7 @@ impl Pool {
         }
         let age =
             asked.saturating_sub(Duration::from_millis(body["at"].as_u64().unwrap_or_default()));
+        ledger.count("checked");
         ledger.demand(age < OLDEST, || says(&format!("{age:?} old")));
         Some(())
     }
@@ -242,18 +250,13 @@ impl App {
         match self.name {
             "api" if is_write => ask("POST", "deals").await?,
             "api" => {
-                let colleague = self.outbound.ask(
-                    &self.ledger,
-                    "GET",
-                    "users",
-                    Tag { user: tag.user + 4, ..tag },
-                    state,
-                );
-                let (user, colleague, customer) =
-                    tokio::join!(ask("GET", "users"), colleague, ask("GET", "customers"));
-                user.and(colleague).and(customer)?;
-                let sections =
-                    futures_util::future::join_all(MIDDLE.map(|service| ask("GET", service))).await;
+                let look_up = |user| {
+                    self.outbound.ask(&self.ledger, "GET", "users", Tag { user, ..tag }, state)
+                };
+                let team = join_all((tag.user..tag.user + TEAM).map(look_up));
+                let (team, customer) = tokio::join!(team, ask("GET", "customers"));
+                team.into_iter().collect::<Option<()>>().and(customer)?;
+                let sections = join_all(MIDDLE.map(|service| ask("GET", service))).await;
                 sections.into_iter().collect::<Option<()>>()?;
             }
             "users" | "customers" => {}

@@ -21,6 +21,8 @@ pub struct System {
     pods: Vec<Pod>,
     surroundings: Surroundings,
     collector: Option<Collector>,
+    /// How many of the first pods keep their sidecars, so that a leak has time to show.
+    lasting: usize,
 }
 
 struct Pod {
@@ -38,7 +40,7 @@ struct Surroundings {
 }
 
 impl System {
-    pub async fn start(ledger: &Arc<Ledger>) -> Self {
+    pub async fn start(ledger: &Arc<Ledger>, is_soak: bool) -> Self {
         let collector = Collector::new().await;
         let surroundings = Surroundings {
             authority: Authority::new("mesh"),
@@ -61,7 +63,12 @@ impl System {
                 sidecar: surroundings.sidecar(at).await,
             });
         }
-        Self { pods, surroundings, collector: Some(collector) }
+        Self {
+            pods,
+            surroundings,
+            collector: Some(collector),
+            lasting: if is_soak { 4 } else { 0 },
+        }
     }
 
     pub fn entrance(&self) -> SocketAddr {
@@ -83,6 +90,7 @@ impl System {
             2 => around.redis.signal(Signal::STOP),
             3 => around.authority.issue_into(&pod.sidecar.path(""), &identity(at)),
             4 => around.redis.restart().await,
+            5 if at < self.lasting => {}
             5 => {
                 pod.sidecar.signal(Signal::TERM);
                 assert!(pod.sidecar.exit().await.success());
@@ -90,6 +98,15 @@ impl System {
             }
             _ => self.collector = None,
         }
+    }
+
+    /// In KiB, of the sidecars that are never restarted.
+    pub async fn memory(&self) -> Vec<u64> {
+        let mut all = Vec::new();
+        for Pod { sidecar, .. } in &self.pods[..self.lasting] {
+            all.push(sidecar.metric("process_resident_memory_bytes", &[]).await >> 10);
+        }
+        all
     }
 
     /// Each sidecar's scopes and tasks, with no connection open to it.

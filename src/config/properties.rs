@@ -1,0 +1,80 @@
+//! What must hold of any text in a config.
+
+use std::fmt::{Debug, Display};
+use std::path::Path;
+use std::str::FromStr;
+
+use http::Method;
+
+use super::document::Document;
+use super::{
+    Address, BulkRequest, Config, FieldName, Identity, Jwks, Listen, Pattern, Peers, Percent,
+    Pointer, Policy, Rate, Ratio, Readings, RedisUrl, Size, Span, Timeout, Url, Variables,
+    Wildcard, settings, validate,
+};
+
+/// What `check --print` shows means the same when it is read again.
+fn survives_printing<T: FromStr + Display + PartialEq + Debug>(text: &str) {
+    if let Ok(value) = text.parse::<T>() {
+        assert_eq!(value.to_string().parse().ok(), Some(value));
+    }
+}
+
+/// As each kind of value, as a whole config, and as a policy.
+pub fn config(input: &[u8]) {
+    let Ok(text) = str::from_utf8(input) else { return };
+    for check in [
+        survives_printing::<Address>,
+        survives_printing::<BulkRequest>,
+        survives_printing::<FieldName>,
+        survives_printing::<Identity>,
+        survives_printing::<Listen>,
+        survives_printing::<Peers>,
+        survives_printing::<Percent>,
+        survives_printing::<Pointer>,
+        survives_printing::<Rate>,
+        survives_printing::<Ratio>,
+        survives_printing::<Size>,
+        survives_printing::<Span>,
+        survives_printing::<Timeout>,
+        survives_printing::<Wildcard>,
+    ] {
+        check(text);
+    }
+    // These are printed without their secrets.
+    let _ = (
+        text.parse::<Url>().map(|own| own.to_string()),
+        text.parse::<RedisUrl>().map(|own| own.to_string()),
+    );
+    let _ = text.parse::<Jwks>();
+
+    let json = match Document::parse(Path::new("fuzz.yaml"), text.to_owned()) {
+        Ok(document) => (&document.root).into(),
+        Err(error) => return assert!(!error.to_string().is_empty()),
+    };
+    let _ = Policy::checked(&json, &Config::default());
+    if let Ok(config) = settings::<Config>(&json, Variables::Literal)
+        && validate::check(&config).is_ok()
+    {
+        let in_effect = config.in_effect();
+        assert!(in_effect.inbound.limits.len() <= config.inbound.limits.len());
+    }
+}
+
+/// A pattern, and on the next line a path. A rule covers at least what a route of the same pattern does.
+pub fn route_pattern(input: &[u8]) {
+    let Some((pattern, path)) = str::from_utf8(input).ok().and_then(|text| text.split_once('\n'))
+    else {
+        return;
+    };
+    survives_printing::<Pattern>(pattern);
+    let Ok(pattern) = pattern.parse::<Pattern>() else { return };
+    let (readings, patterns) = (Readings::of(&Method::GET, path), [pattern.clone()]);
+    let may_be = readings.may_be(&patterns);
+    assert!(may_be || !readings.is_likely(&patterns));
+    assert!(may_be || !readings.is_surely(&patterns));
+    if pattern.matches(&Method::GET, path) {
+        assert!(may_be);
+        assert_eq!(pattern.arguments(path).count(), pattern.parameters().count());
+    }
+}

@@ -1,0 +1,137 @@
+//! Notices a caller that is too slow with its request's body.
+
+use std::cell::Cell;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use http_body::{Body as _, Frame, SizeHint};
+use hyper::body::Incoming;
+use tokio::time::{Instant, sleep};
+
+use crate::config::{Span, Timeout};
+use crate::http::{BodyError, Problem};
+
+/// A caller that states a length has the body at hand, and has no reason to send it slower.
+const MIN_BYTES_A_SECOND: u32 = 256;
+
+/// How long the caller may still keep the sidecar waiting. While the app reads nothing, nobody waits.
+pub struct Pace {
+    limit: Duration,
+    has_length: bool,
+    left: Cell<Duration>,
+    waiting_since: Cell<Option<Instant>>,
+}
+
+/// The messages of a gRPC or Connect stream come, and are taken, whenever their apps like.
+pub fn is_rpc(request: &http::HeaderMap) -> bool {
+    let kind = request.get(CONTENT_TYPE).map_or(&b""[..], http::HeaderValue::as_bytes);
+    kind.starts_with(b"application/grpc") || kind.starts_with(b"application/connect+")
+}
+
+impl Pace {
+    pub fn of(request: &http::Request<Incoming>, limit: Timeout) -> Option<Rc<Self>> {
+        let body = request.body();
+        let limit = limit.0.filter(|_| !body.is_end_stream() && !is_rpc(request.headers()))?;
+        Some(Rc::new(Self::new(limit, body.size_hint().exact().is_some())))
+    }
+
+    fn new(limit: Duration, has_length: bool) -> Self {
+        Self { limit, has_length, left: Cell::new(limit), waiting_since: Cell::new(None) }
+    }
+
+    pub async fn run_out(self: Rc<Self>) -> Problem {
+        while let left = self.left_at(Instant::now())
+            && !left.is_zero()
+        {
+            sleep(left.max(self.limit / 32)).await;
+        }
+        let detail = format!("the request's body kept the server waiting for {}", Span(self.limit));
+        Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail)
+    }
+
+    fn left_at(&self, now: Instant) -> Duration {
+        let waited = self.waiting_since.get().map(|since| now - since);
+        self.left.get().saturating_sub(waited.unwrap_or_default())
+    }
+
+    fn wait(&self, now: Instant) {
+        self.waiting_since.update(|since| since.or(Some(now)));
+    }
+
+    fn receive(&self, bytes: usize, now: Instant) {
+        let earned = Duration::from_secs(bytes as u64) / MIN_BYTES_A_SECOND;
+        let left = self.left_at(now).saturating_add(earned).min(self.limit);
+        self.left.set(if self.has_length { left } else { self.limit });
+        self.waiting_since.set(None);
+    }
+}
+
+pub struct Paced {
+    pub incoming: Incoming,
+    pub pace: Option<Rc<Pace>>,
+}
+
+impl http_body::Body for Paced {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let polled = Pin::new(&mut self.incoming).poll_frame(cx);
+        match (&self.pace, &polled) {
+            (None, _) => {}
+            (Some(pace), Poll::Pending) => pace.wait(Instant::now()),
+            (Some(pace), Poll::Ready(Some(Ok(frame)))) => {
+                pace.receive(frame.data_ref().map_or(0, Bytes::len), Instant::now());
+            }
+            (Some(pace), Poll::Ready(_)) => pace.receive(usize::MAX, Instant::now()),
+        }
+        polled.map_err(Into::into)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.incoming.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.incoming.size_hint()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// After how many pauses of ten seconds, each followed by so many bytes, a minute runs out.
+    fn pauses_survived(has_length: bool, bytes: usize) -> Option<usize> {
+        let (pace, mut now) = (Pace::new(Duration::from_mins(1), has_length), Instant::now());
+        (0..1000).position(|_| {
+            pace.wait(now);
+            now += Duration::from_secs(10);
+            let has_run_out = pace.left_at(now).is_zero();
+            pace.receive(bytes, now);
+            has_run_out
+        })
+    }
+
+    #[test]
+    fn a_stated_length_must_keep_its_rate_and_a_stream_need_only_be_heard() {
+        assert_eq!(pauses_survived(true, 1), Some(6));
+        assert_eq!(pauses_survived(true, 2560), None);
+        assert_eq!(pauses_survived(false, 1), None);
+    }
+
+    #[test]
+    fn time_in_which_the_app_reads_nothing_is_not_held_against_the_caller() {
+        let (pace, now) = (Pace::new(Duration::from_mins(1), true), Instant::now());
+        pace.receive(1, now);
+        assert_eq!(pace.left_at(now + Duration::from_hours(1)), Duration::from_mins(1));
+    }
+}
