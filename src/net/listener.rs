@@ -38,19 +38,31 @@ pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 pub struct Accepted {
     pub socket: TcpStream,
     pub peer: SocketAddr,
-    /// If not, it has one of the files that are kept for finishing the requests already let in.
-    pub has_room: bool,
+    pub room: Room,
+}
+
+/// How many files are left. The last are for finishing the requests that were let in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Room {
+    Enough,
+    ForARefusal,
+    ForThePodItself,
 }
 
 /// A socket gets the lowest free number, which so tells how many files are in use.
 fn judge((socket, peer): (TcpStream, SocketAddr), files: u64) -> io::Result<Accepted> {
     let in_use = u64::from(socket.as_raw_fd().unsigned_abs());
-    let has_room = in_use < files / 4 * 3 || resting::dismiss(DISMISSED_AT_ONCE, Instant::now());
-    if !has_room && in_use >= files / 8 * 7 {
-        socket.set_zero_linger()?;
-        return Err(io::Error::other(format!("{in_use} of {files} open files are in use")));
-    }
-    Ok(Accepted { socket, peer, has_room })
+    let room = match 16 * in_use / files.max(1) {
+        ..12 => Room::Enough,
+        _ if resting::dismiss(DISMISSED_AT_ONCE, Instant::now()) => Room::Enough,
+        12 => Room::ForARefusal,
+        13 | 14 => Room::ForThePodItself,
+        _ => {
+            socket.set_zero_linger()?;
+            return Err(io::Error::other(format!("{in_use} of {files} open files are in use")));
+        }
+    };
+    Ok(Accepted { socket, peer, room })
 }
 
 /// Hands each connection, or the failure to take one, to `accepted`. Run it under `guard`.
@@ -80,7 +92,7 @@ pub async fn accept_until_closing(
     let listener = listener.into_std()?;
     for (socket, peer) in (0..BACKLOG).map_while(|_| listener.accept().ok()) {
         let socket = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket));
-        accepted(socket.map(|socket| Accepted { socket, peer, has_room: true }));
+        accepted(socket.map(|socket| Accepted { socket, peer, room: Room::Enough }));
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ pub mod tunnel;
 pub use alarm::Alarm;
 pub use connections::{Connections, Guard, Phase};
 pub use dial::{DialError, Dialer, OwnPort, Reach};
-pub use listener::{Accepted, accept_until_closing, bind};
+pub use listener::{Accepted, Room, accept_until_closing, bind};
 pub use original::Ends;
 pub use resting::Rest;
 pub use runtime::{allow_many_sockets, runtime};

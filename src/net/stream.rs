@@ -32,8 +32,9 @@ pub struct Stream {
     /// Bytes taken from the socket early, which the next read gives first.
     ahead: Bytes,
     resets_on_drop: bool,
-    /// Taken, and given to the kernel, when a write first has to wait.
     reader_limit_ms: Option<u32>,
+    /// The kernel is given it when a write first has to wait.
+    is_reader_limit_set: bool,
 }
 
 enum Socket {
@@ -68,7 +69,13 @@ impl Stream {
     }
 
     fn on(socket: Socket) -> Self {
-        Self { socket, ahead: Bytes::new(), resets_on_drop: false, reader_limit_ms: None }
+        Self {
+            socket,
+            ahead: Bytes::new(),
+            resets_on_drop: false,
+            reader_limit_ms: None,
+            is_reader_limit_set: false,
+        }
     }
 
     fn as_tcp(&self) -> Option<&TcpStream> {
@@ -131,20 +138,29 @@ impl Stream {
     pub fn wait_for_reader(&mut self, limit: Option<Duration>) {
         // Linux takes no more than this.
         let limit = limit.map(|limit| i32::try_from(limit.as_millis()).unwrap_or(i32::MAX));
-        self.reader_limit_ms = limit.map(i32::unsigned_abs);
+        let limit = limit.map(i32::unsigned_abs);
+        if std::mem::replace(&mut self.reader_limit_ms, limit) != limit && self.is_reader_limit_set
+        {
+            self.set_reader_limit();
+        }
     }
 
     /// Only the kernel sees a slow reader's progress. Set from the start, its limit would also
     /// end every quiet connection at the first lost keep-alive probe.
     fn noting_wait<T>(&mut self, written: Poll<T>) -> Poll<T> {
-        #[cfg(target_os = "linux")]
-        if written.is_pending()
-            && let Some((limit, socket)) = self.reader_limit_ms.take().zip(self.as_tcp())
-        {
-            let limit = Duration::from_millis(limit.into());
-            let _ = SockRef::from(socket).set_tcp_user_timeout(Some(limit));
+        if written.is_pending() && self.reader_limit_ms.is_some() && !self.is_reader_limit_set {
+            self.set_reader_limit();
         }
         written
+    }
+
+    fn set_reader_limit(&mut self) {
+        self.is_reader_limit_set = true;
+        #[cfg(target_os = "linux")]
+        if let Some(socket) = self.as_tcp() {
+            let limit = self.reader_limit_ms.map(|limit| Duration::from_millis(limit.into()));
+            let _ = SockRef::from(socket).set_tcp_user_timeout(limit);
+        }
     }
 
     /// Whether the peer is known to be gone. After its half-close, reads no longer tell.

@@ -13,7 +13,7 @@ use super::port::{Pipeline, Port};
 use super::workers::Workers;
 use crate::admin::{Access, Admin, Status};
 use crate::http::server;
-use crate::net::{self, Accepted, Guard, Stream};
+use crate::net::{self, Accepted, Guard, Room, Stream};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counted, Direction, METRICS};
 use crate::upstream::Client;
@@ -25,15 +25,11 @@ pub fn start<P: Pipeline>(opened: Opened<P>, workers: &Arc<Workers>) {
     let dealer = Arc::clone(workers);
     workers.run_on(Workers::FIRST, move |client| {
         let client = Rc::clone(client);
-        spawn_local(accept(opened, move |listener, Accepted { socket, peer, has_room }, guard| {
+        spawn_local(accept(opened, move |listener, Accepted { socket, peer, room }, guard| {
+            let room = if P::DIRECTION == Direction::Outbound { Room::Enough } else { room };
             accepted.inc();
-            let caller = Newcomer {
-                listener,
-                peer: peer.ip(),
-                has_room,
-                guard,
-                _counted: Counted::new(&open),
-            };
+            let caller =
+                Newcomer { listener, peer: peer.ip(), room, guard, _counted: Counted::new(&open) };
             match dealer.next_in_turn() {
                 Workers::FIRST => caller.spawn(socket, &client),
                 // A socket that cannot be moved is already dead.
@@ -81,7 +77,7 @@ async fn accept<T>(opened: Opened<T>, take: impl Fn(Arc<Listener<T>>, Accepted, 
 struct Newcomer<P> {
     listener: Arc<Listener<P>>,
     peer: IpAddr,
-    has_room: bool,
+    room: Room,
     guard: Guard,
     _counted: Counted,
 }
@@ -91,10 +87,10 @@ impl<P: Pipeline> Newcomer<P> {
         let port = Port::new(&self.listener, self.peer, client);
         spawn_local(async move {
             let (whole, stream) = (self, Stream::tcp(socket));
-            if whole.has_room || P::DIRECTION == Direction::Outbound {
+            if whole.room == Room::Enough {
                 whole.guard.run(port.serve(stream, &whole.guard)).await;
             } else {
-                whole.guard.run(Box::pin(port.turn_away(stream))).await;
+                whole.guard.run(Box::pin(port.turn_away(stream, whole.room))).await;
             }
         });
     }

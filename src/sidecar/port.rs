@@ -17,7 +17,7 @@ use crate::http::server::{self, Handler, Spoken};
 use crate::http::{Dialect, Outcome, Problem, ProxyError, Request, Response, fields};
 use crate::kube::Place;
 use crate::net::tls::Acceptor;
-use crate::net::{Ends, Guard, Phase, Stream, tunnel};
+use crate::net::{Ends, Guard, Phase, Room, Stream, tunnel};
 use crate::telemetry::{Direction, RouteMeter};
 use crate::upstream::{Client, Destination, Marks};
 
@@ -116,15 +116,15 @@ impl<P: Pipeline> Port<P> {
     }
 
     /// For when files are running out.
-    pub async fn turn_away(self, mut stream: Stream) {
+    pub async fn turn_away(self, mut stream: Stream, room: Room) {
         let settings = self.listener.settings.load_full();
-        let problem =
-            Problem::new(ProxyError::ConnectionLimit, "the server has too many connections");
-        settings.meter().count_error(problem.error());
+        settings.meter().count_error(ProxyError::ConnectionLimit);
         let heading = settings.heading(|| stream.ends()).await;
-        if heading.map_or(Some(settings.protocol()), |to| to.place.protocol) == Some(Protocol::Http)
-        {
-            server::turn_away(stream, &problem.with(&[("Retry-After", "1")])).await;
+        let protocol = heading.map_or(Some(settings.protocol()), |to| to.place.protocol);
+        if room == Room::ForARefusal && protocol == Some(Protocol::Http) {
+            let problem =
+                Problem::new(ProxyError::ConnectionLimit, "the server has too many connections");
+            server::turn_away_unheard(stream, &problem.with(&[("Retry-After", "1")])).await;
         } else {
             stream.reset_on_drop(true);
         }

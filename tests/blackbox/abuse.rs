@@ -47,8 +47,10 @@ async fn memory(sidecar: &Sidecar) -> u64 {
 async fn slow_headers_get_408_that_names_the_limit() {
     let app = Origin::counting(&[]).await;
     let sidecar = impatient(&app, "head: 300ms").await;
-    let refusal = Raw::open(sidecar.inbound(), "GET / HTTP/1.1\r\nHo").await.message().await;
-    assert!(refusal.status() == 408 && refusal.body.contains("within 300ms"), "{refusal:?}");
+    for start in ["GET / HTTP/1.1\r\nHo", "P"] {
+        let refusal = Raw::open(sidecar.inbound(), start).await.message().await;
+        assert!(refusal.status() == 408 && refusal.body.contains("within 300ms"), "{refusal:?}");
+    }
     assert_eq!(app.calls(), 0);
 }
 
@@ -94,6 +96,22 @@ async fn a_slow_app_is_not_held_against_a_caller_that_waits_for_it() {
 async fn a_caller_that_never_reads_is_let_go_and_never_sees_a_whole_answer() {
     let mut app = RawServer::new().await;
     let sidecar = impatient(&app, "reader: 1s").await;
+    let body = "a".repeat(12 << 20);
+    let answer = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    let upgrade = "GET / HTTP/1.1\r\nHost: a\r\nConnection: upgrade\r\nUpgrade: b\r\n\r\n";
+    let switched = "HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: b\r\n\r\n";
+    let rpc = "POST / HTTP/1.1\r\nHost: a\r\nContent-Type: application/connect+proto\r\n\r\n";
+    // These two are exempt, though an earlier answer on their connections was not.
+    let mut exempt = Vec::new();
+    for (request, before) in [(upgrade, switched), (rpc, "")] {
+        let mut caller = Raw::open(sidecar.inbound(), GET).await;
+        tokio::join!(app.answer(&answer), caller.message());
+        caller.send(request).await;
+        let (mut served, answer) = (app.accept().await, format!("{before}{answer}"));
+        served.head().await;
+        exempt.push((caller, tokio::spawn(async move { served.send(answer).await })));
+    }
+
     let mut caller = Raw::open(sidecar.inbound(), GET).await;
     let mut served = app.accept().await;
     served.head().await;
@@ -103,8 +121,11 @@ async fn a_caller_that_never_reads_is_let_go_and_never_sees_a_whole_answer() {
         sent += 1;
         assert!(sent < 64, "the sidecar takes what the caller does not");
     }
-    sidecar.await_metric("nearside_connections_open", &[], 0).await;
     assert!(caller.rest().await.is_err());
+    exempt[0].0.head().await;
+    for (caller, _) in &mut exempt {
+        assert_eq!(caller.message().await.body.len(), body.len());
+    }
 }
 
 #[tokio::test]
@@ -172,8 +193,8 @@ async fn a_flood_of_connections_never_takes_the_files_that_open_ones_need() {
         let _ = socket.write_all(b"GET / HTT").await;
         flood.push(socket);
     }
-    let warning = sidecar.await_log("cannot accept").await;
-    assert_eq!(warning["error"], "112 of 128 open files are in use");
+    let refusals = async || sidecar.metric("nearside_errors_total", &["connection_limit"]).await;
+    eventually("refusals, and an admin port that answers", async || refusals().await > 100).await;
     early.send("Host: app\r\n\r\n").await;
     assert_eq!(early.message().await.status(), 200);
 

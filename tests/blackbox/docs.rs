@@ -48,13 +48,18 @@ fn every_command_has_real_flags_and_names_real_files() {
     for (_, text) in pages() {
         for command in commands(&text) {
             let of_repository = ["benches/", "config/", "deploy/", "fuzz/", "tests/"];
-            for word in command.split(' ').filter(|word| of_repository.iter().any(|own| word.starts_with(own))) {
+            for word in command
+                .split(' ')
+                .filter(|word| of_repository.iter().any(|own| word.starts_with(own)))
+            {
                 assert!(Path::new(ROOT).join(word).exists(), "{command}");
             }
-            let ours = ["nearside ", "cargo run --release -- "].map(|own| command.strip_prefix(own));
+            let ours =
+                ["nearside ", "cargo run --release -- "].map(|own| command.strip_prefix(own));
             for arguments in ours.into_iter().flatten() {
                 // What comes before it is read first.
-                let output = nearside().args(arguments.split_whitespace()).arg("--help").output().unwrap();
+                let output =
+                    nearside().args(arguments.split_whitespace()).arg("--help").output().unwrap();
                 assert!(output.status.success(), "{command}");
                 checked += 1;
             }
@@ -67,22 +72,31 @@ fn every_command_has_real_flags_and_names_real_files() {
 #[ignore = "needs curl"]
 async fn the_readmes_quickstart_does_what_it_says() {
     let (app, customers) = (Origin::counting(&[]).await, Origin::counting(&[]).await);
-    let config = include_str!("../../config/quickstart.yaml").replace(":6470", ":0").replace(":6471", ":0");
+    let config =
+        include_str!("../../config/quickstart.yaml").replace(":6470", ":0").replace(":6471", ":0");
     let sidecar = Sidecar::start_with(&config, |command, _| {
         command.env("APP", app.to_string()).env("CUSTOMERS", customers.to_string());
     })
     .await;
     let curls = commands(include_str!("../../README.md")).filter(|line| line.starts_with("curl"));
-    for (command, expected) in curls.zip(["429 Too Many", "nearside; hit", "nearside_calls_saved_total"]) {
+    for (command, expected) in
+        curls.zip(["429 Too Many", "nearside; hit", "nearside_calls_saved_total"])
+    {
         let ports = [("6470", "inbound.ports.0"), ("6471", "outbound"), ("6472", "admin")];
-        let command = ports.iter().fold(command.replace(": ", ":").replace('\'', ""), |command, (port, listener)| {
-            command.replace(&format!("localhost:{port}"), &sidecar.address(listener).to_string())
-        });
+        let command = ports.iter().fold(
+            command.replace("curl", "curl -s").replace(": ", ":").replace('\'', ""),
+            |command, (port, listener)| {
+                command
+                    .replace(&format!("localhost:{port}"), &sidecar.address(listener).to_string())
+            },
+        );
         // Several at once, since the limit is on a rate.
-        let several = || all((0..8).map(|_| {
-            let command = command.clone();
-            async move { Program::output(&command).await }
-        }));
+        let several = || {
+            all((0..8).map(|_| {
+                let command = command.clone();
+                async move { Program::output(&command).await }
+            }))
+        };
         eventually(expected, async || several().await.concat().contains(expected)).await;
     }
     assert!(app.calls() > 0 && customers.calls() > 0);

@@ -61,6 +61,14 @@ async fn no_fault_makes_an_answer_wrong_a_write_double_or_anything_hang_or_leak(
     assert_eq!(ledger.violations(), [""; 0], "with seed {seed}");
     println!("{}", ledger.summary());
     assert!(ledger.has_seen_everything(), "{}", ledger.summary());
+    // The apps still fail now and then, but nothing may have stayed broken.
+    let (pool, mut answered) = (Pool::new(system.entrance()), 0);
+    for request in 0..60 {
+        let tag = Tag { customer: 1, user: 1, request };
+        answered += usize::from(pool.ask(&ledger, "GET", "api", tag, None).await.is_some());
+    }
+    assert!(answered > 40, "{answered} of 60 were answered afterwards");
+    drop(pool);
     system.await_holdings(&at_rest).await;
     soak.inspect(Soak::assert_flat);
 }
@@ -84,6 +92,7 @@ async fn call_until(
         } else if pool.ask(&ledger, method, "api", tag, None).await.is_some() {
             ledger.count("answered");
         } else {
+            ledger.count("failed");
             sleep(Duration::from_millis(5)).await;
         }
     }

@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout};
 use super::framing::Position;
 use super::interim::Interims;
 use super::lasting::{self, Lasting};
-use super::pace::{Pace, Paced};
+use super::pace::{self, Pace, Paced};
 use super::patience::{self, Activity};
 use super::reply::Reply;
 use super::screen::{Wishes, head_too_large, screen};
@@ -40,10 +40,7 @@ use crate::net::{Alarm, Connections, Guard, Phase, Stream};
 /// A half-close and a hang-up look the same, except that a half-close follows the request at once.
 pub const HALF_CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
-/// An idle connection then gives up hyper's buffers, until the caller speaks again.
-const PARK_AFTER: Duration = Duration::from_secs(2);
-
-pub enum Rest {
+pub enum Sequel {
     /// It is still to be run, so that all that served HTTP can be freed first.
     Tunnel(Running),
     Parked(Stream),
@@ -73,7 +70,7 @@ pub async fn serve<H: Handler>(
     handler: Rc<H>,
     guard: &Guard,
     alarm: Alarm,
-) -> Option<Rest> {
+) -> Option<Sequel> {
     guard.describe("HTTP/1");
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let session = Rc::new(Session {
@@ -107,8 +104,8 @@ pub async fn serve<H: Handler>(
         (end.await, connection.into_parts().read_buf)
     };
     let mut stream = session.wire.borrow_mut().stream.take()?;
-    // Between requests, that can only be blank lines.
-    if !matches!(end, End::Parked) {
+    // Blank lines between requests would only wake a parked connection.
+    if !(matches!(end, End::Parked) && unparsed.trim_ascii().is_empty()) {
         stream.unread(&unparsed);
     }
     drop(unparsed);
@@ -154,6 +151,9 @@ impl<H: Handler> Session<H> {
         wire.since = now;
         wire.upload = Permission::Granted;
         wire.output.has_final_head = false;
+        if let Some(stream) = &mut wire.stream {
+            stream.wait_for_reader(self.patience.reader.0.filter(|_| !pace::is_rpc(&request)));
+        }
         if wire.framing.is_ambiguous(wire.requests) {
             let detail = "the request has both Content-Length and Transfer-Encoding";
             return Err(Problem::new(ProxyError::BadRequest, detail));
@@ -172,7 +172,8 @@ impl<H: Handler> Session<H> {
                 wire.upload = Permission::Awaited(None);
             }
             let gate = is_waiting.then(|| Rc::clone(&self.wire));
-            *request.body_mut() = Body::wrap(Upload::new(Paced { incoming, pace }, gate));
+            *request.body_mut() =
+                Body::wrap(Upload::new(Paced { incoming, pace }, &wire.uploads, gate));
         }
         Ok((request, wishes))
     }
@@ -229,7 +230,7 @@ impl<H: Handler> Session<H> {
         response.map(|body| Reply::new(body, Rc::clone(&self.wire)))
     }
 
-    async fn finish(&self, mut stream: Stream, end: End, guard: &Guard) -> Option<Rest> {
+    async fn finish(&self, mut stream: Stream, end: End, guard: &Guard) -> Option<Sequel> {
         let (tunnel, output) = {
             let mut wire = self.wire.borrow_mut();
             wire.decide_upload(Permission::Withheld);
@@ -243,11 +244,11 @@ impl<H: Handler> Session<H> {
             (End::Finished, Some(far_end)) => {
                 guard.describe("upgraded");
                 stream.wait_for_reader(None);
-                return Some(Rest::Tunnel(far_end.join(stream)));
+                return Some(Sequel::Tunnel(far_end.join(stream)));
             }
             (End::Failed(_), _) if output.ends_by_closing => return None,
             (End::CallerGone, _) => return None,
-            (End::Parked, _) => return Some(Rest::Parked(stream)),
+            (End::Parked, _) => return Some(Sequel::Parked(stream)),
             (End::Idle, _) => {
                 stream.close_idle().await;
                 return None;
@@ -308,8 +309,14 @@ impl Watch {
         let activity = wire.activity(self.for_head);
         let end = match activity {
             Activity::Busy => return self.poll_caller_gone(cx, wire).map(|()| End::CallerGone),
+            Activity::Idle { .. } if wire.uploads.poll_finished(cx).is_pending() => {
+                return Poll::Pending;
+            }
             Activity::Idle { since } if phase < Phase::Closing => {
-                return self.alarm.poll(cx, Some(since + PARK_AFTER)).map(|()| End::Parked);
+                return self
+                    .alarm
+                    .poll(cx, Some(since + patience::REST_AFTER))
+                    .map(|()| End::Parked);
             }
             Activity::Idle { .. } => End::Idle,
             Activity::ReceivingHead { .. } => End::SlowHead,

@@ -26,7 +26,7 @@ use crate::http::{
     Body, BodyError, CONNECTION_WINDOW, Dialect, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_STREAMS,
     Request, Stored, Tunnel,
 };
-use crate::net::{Alarm, Guard, Phase, Stream, tunnel};
+use crate::net::{Alarm, Guard, Phase, Rest, Stream, tunnel};
 
 /// A caller that connects during a drain gets this long before GOAWAY, or it would only reconnect.
 const WELCOME: Duration = Duration::from_secs(1);
@@ -34,13 +34,26 @@ const WELCOME: Duration = Duration::from_secs(1);
 /// When the last request came. Every stream holds a clone until its last byte is written.
 type InUse = Rc<Cell<Instant>>;
 
-pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mut alarm: Alarm) {
+pub async fn serve<H: Handler>(
+    mut stream: Stream,
+    handler: Rc<H>,
+    guard: &Guard,
+    mut alarm: Alarm,
+) {
     guard.describe("HTTP/2");
     let (opened, patience) = (Instant::now(), handler.patience());
     let welcome_until = if guard.phase() == Phase::Serving { opened } else { opened + WELCOME };
+    stream.wait_for_reader(patience.reader.0);
     let stream = Rc::new(RefCell::new(stream));
     let in_use: InUse = Rc::new(Cell::new(opened));
     {
+        let service = service_fn(|request| {
+            if pace::is_rpc(&request) {
+                stream.borrow_mut().wait_for_reader(None);
+            }
+            // Boxed, or it would be copied several times on its way into a task.
+            Box::pin(exchange(Rc::clone(&handler), request, patience, Rc::clone(&in_use)))
+        });
         let mut connection = pin!(
             http2::Builder::new(unread::Streams)
                 .max_concurrent_streams(MAX_STREAMS)
@@ -50,20 +63,12 @@ pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mu
                 .max_send_buf_size(MAX_BUFFER_BYTES as usize)
                 .initial_stream_window_size(MAX_BUFFER_BYTES)
                 .initial_connection_window_size(CONNECTION_WINDOW)
-                .serve_connection(
-                    TokioIo::new(Lent(Rc::clone(&stream))),
-                    // Boxed, or it would be copied several times on its way into a task.
-                    service_fn(|request| Box::pin(exchange(
-                        Rc::clone(&handler),
-                        request,
-                        patience,
-                        Rc::clone(&in_use)
-                    ))),
-                )
+                .serve_connection(TokioIo::new(Lent(Rc::clone(&stream))), service)
         );
         // After GOAWAY: when to look next whether the connection has fallen idle.
         let mut next_look = None;
         let mut was_idle = false;
+        let mut lull = Lull { rest: None, next_look: opened };
         poll_fn(|cx| {
             loop {
                 if connection.as_mut().poll(cx).is_ready() {
@@ -71,7 +76,10 @@ pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mu
                 }
                 let phase = guard.phase();
                 let deadline = match (next_look, phase) {
-                    (None, Phase::Serving) => in_use.get() + patience::IDLE,
+                    (None, Phase::Serving) => {
+                        ready!(lull.poll_over(cx, &in_use, &mut alarm));
+                        opened
+                    }
                     (None, _) => welcome_until,
                     (Some(next_look), _) => next_look,
                 };
@@ -80,6 +88,7 @@ pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mu
                 let is_idle = Rc::strong_count(&in_use) == 1
                     && now > in_use.get() + patience::IDLE_WHEN_CLOSING;
                 if next_look.is_none() {
+                    lull.rest = None;
                     connection.as_mut().graceful_shutdown();
                 } else if is_idle && was_idle && phase != Phase::Leaving {
                     // hyper waits for the caller to answer a ping, and an idle one may not read.
@@ -96,6 +105,32 @@ pub async fn serve<H: Handler>(stream: Stream, handler: Rc<H>, guard: &Guard, mu
     }
 }
 
+/// The time between a connection's requests.
+struct Lull {
+    /// With the time of the last request before it.
+    rest: Option<(Rest, Instant)>,
+    next_look: Instant,
+}
+
+impl Lull {
+    /// Ready when the connection has been idle for too long, or its file is needed.
+    fn poll_over(&mut self, cx: &mut Context<'_>, in_use: &InUse, alarm: &mut Alarm) -> Poll<()> {
+        let last = in_use.get();
+        self.rest.take_if(|(_, before)| *before != last);
+        while self.rest.is_none() {
+            ready!(alarm.poll(cx, Some(self.next_look.max(last + patience::REST_AFTER))));
+            self.next_look = Instant::now() + patience::REST_AFTER;
+            if Rc::strong_count(in_use) == 1 {
+                self.rest = Some((Rest::since(last, cx.waker()), last));
+            }
+        }
+        if self.rest.as_ref().is_some_and(|(rest, _)| rest.is_dismissed()) {
+            return Poll::Ready(());
+        }
+        alarm.poll(cx, Some(last + patience::IDLE))
+    }
+}
+
 async fn exchange<H: Handler>(
     handler: Rc<H>,
     request: http::Request<Incoming>,
@@ -106,7 +141,7 @@ async fn exchange<H: Handler>(
     in_use.set(now);
     let pace = Pace::of(&request, patience.body);
     let dialect = Dialect::of(request.headers());
-    let for_reader = patience.reader.0.filter(|_| !pace::is_rpc(request.headers()));
+    let for_reader = patience.reader.0.filter(|_| !pace::is_rpc(&request));
     let mut request = Request::new(request.map(|incoming| match pace.clone() {
         None => Body::Incoming(incoming),
         pace => Body::wrap(Paced { incoming, pace }),

@@ -26,13 +26,16 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
 pub use self::detect::{Spoken, detect};
-use self::h1::Rest;
+use self::h1::Sequel;
 pub use self::interim::InterimSink;
 pub use self::lasting::Lasting;
 use self::patience::Activity;
 use super::{Problem, Request, Response};
 use crate::config::Patience;
-use crate::net::{self, Alarm, Guard, Stream};
+use crate::net::{Alarm, Guard, Rest, Stream};
+
+const H2_PREFACE_START: &[u8] = b"PRI ";
+const TLS_HANDSHAKE: u8 = 0x16;
 
 pub trait Handler: 'static {
     /// Gets well-formed requests only, free of hop-by-hop fields.
@@ -48,30 +51,29 @@ pub trait Handler: 'static {
 
 /// Run it under `guard`.
 pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
-    const H2_PREFACE_START: &[u8] = b"PRI ";
-
     let mut alarm = Alarm::new();
-    let is_known =
-        |first: &[u8]| first.starts_with(H2_PREFACE_START) || !H2_PREFACE_START.starts_with(first);
-    if !peek_until(is_known, &mut stream, &mut alarm, guard).await {
+    if !await_speech(&mut stream, &mut alarm, guard).await {
         return;
     }
-    stream.wait_for_reader(handler.patience().reader.0);
+    while stream.ahead().len() < H2_PREFACE_START.len()
+        && H2_PREFACE_START.starts_with(stream.ahead())
+        && Box::pin(hear_more(&mut stream)).await
+    {}
     // Boxed, so that a connection pays for its own protocol only.
     if stream.ahead().starts_with(H2_PREFACE_START) {
         Box::pin(h2::serve(stream, Rc::new(handler), guard, alarm)).await;
         return;
     }
     let handler = Rc::new(handler);
-    while let Some(rest) = Box::pin(h1::serve(stream, Rc::clone(&handler), guard, alarm)).await {
-        match rest {
-            Rest::Parked(parked) => (stream, alarm) = (parked, Alarm::new()),
-            Rest::Tunnel(running) => {
+    while let Some(sequel) = Box::pin(h1::serve(stream, Rc::clone(&handler), guard, alarm)).await {
+        match sequel {
+            Sequel::Parked(parked) => (stream, alarm) = (parked, Alarm::new()),
+            Sequel::Tunnel(running) => {
                 drop(handler);
                 return running.await;
             }
         }
-        if !peek_until(|first| !first.is_empty(), &mut stream, &mut alarm, guard).await {
+        if !await_speech(&mut stream, &mut alarm, guard).await {
             return Box::pin(stream.close_idle()).await;
         }
     }
@@ -79,35 +81,44 @@ pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
 
 /// Says whether the caller has begun to speak, and not left or stayed idle too long.
 pub async fn first_byte(stream: &mut Stream, guard: &Guard) -> bool {
-    peek_until(|first| !first.is_empty(), stream, &mut Alarm::new(), guard).await
+    await_speech(stream, &mut Alarm::new(), guard).await
 }
 
 /// Answers a caller that is not let in, without reading its request.
 pub async fn turn_away(mut stream: Stream, problem: &Problem) {
-    if stream.ahead().is_empty() {
-        // A client takes an answer that comes before its request for a broken connection.
-        let _ = timeout(patience::FIRST_WORDS, poll_fn(|cx| stream.poll_read_ahead(cx))).await;
-    }
     let _ = timeout(patience::LAST_WORDS, stream.write_all(&h1::last_words(problem))).await;
     stream.close_gently().await;
 }
 
-async fn peek_until(
-    is_enough: impl Fn(&[u8]) -> bool,
-    stream: &mut Stream,
-    alarm: &mut Alarm,
-    guard: &Guard,
-) -> bool {
+/// The same, for a caller that has not been heard yet. One that could not read the answer is reset.
+pub async fn turn_away_unheard(mut stream: Stream, problem: &Problem) {
+    // A client takes an answer that comes before its request for a broken connection.
+    let has_spoken = hear_more(&mut stream).await;
+    if has_spoken
+        && stream.ahead()[0] != TLS_HANDSHAKE
+        && !stream.ahead().starts_with(H2_PREFACE_START)
+    {
+        return turn_away(stream, problem).await;
+    }
+    stream.reset_on_drop(true);
+}
+
+async fn hear_more(stream: &mut Stream) -> bool {
+    let heard = timeout(patience::FIRST_WORDS, poll_fn(|cx| stream.poll_read_ahead(cx))).await;
+    matches!(heard, Ok(Ok(1..)))
+}
+
+async fn await_speech(stream: &mut Stream, alarm: &mut Alarm, guard: &Guard) -> bool {
     let since = Instant::now();
     let mut rest = None;
     poll_fn(|cx| {
-        while !is_enough(stream.ahead()) {
+        while stream.ahead().is_empty() {
             match stream.poll_read_ahead(cx) {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(_) => return Poll::Ready(false),
                 Poll::Pending
                     if rest
-                        .get_or_insert_with(|| net::Rest::since(since, cx.waker()))
+                        .get_or_insert_with(|| Rest::since(since, cx.waker()))
                         .is_dismissed() =>
                 {
                     return Poll::Ready(false);

@@ -7,8 +7,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
 use http::header::CONTENT_TYPE;
+use http::{Method, StatusCode};
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use tokio::time::{Instant, sleep};
@@ -28,15 +28,18 @@ pub struct Pace {
 }
 
 /// The messages of a gRPC or Connect stream come, and are taken, whenever their apps like.
-pub fn is_rpc(request: &http::HeaderMap) -> bool {
-    let kind = request.get(CONTENT_TYPE).map_or(&b""[..], http::HeaderValue::as_bytes);
-    kind.starts_with(b"application/grpc") || kind.starts_with(b"application/connect+")
+pub fn is_rpc<B>(request: &http::Request<B>) -> bool {
+    let is_streamed = |kind: &http::HeaderValue| {
+        let kinds = [&b"application/grpc"[..], b"application/connect+"];
+        kinds.iter().any(|start| kind.as_bytes().starts_with(start))
+    };
+    request.method() == Method::POST && request.headers().get(CONTENT_TYPE).is_some_and(is_streamed)
 }
 
 impl Pace {
     pub fn of(request: &http::Request<Incoming>, limit: Timeout) -> Option<Rc<Self>> {
         let body = request.body();
-        let limit = limit.0.filter(|_| !body.is_end_stream() && !is_rpc(request.headers()))?;
+        let limit = limit.0.filter(|_| !body.is_end_stream() && !is_rpc(request))?;
         Some(Rc::new(Self::new(limit, body.size_hint().exact().is_some())))
     }
 

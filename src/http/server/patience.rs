@@ -10,7 +10,9 @@ use crate::net::Phase;
 pub const IDLE: Duration = Duration::from_mins(65);
 /// In a drain, a caller who was heard this recently may be about to send again.
 pub const IDLE_WHEN_CLOSING: Duration = Duration::from_millis(500);
-/// For a caller that is only going to be refused to begin its request.
+/// An idle connection then gives up what buffers it can, and may be dismissed.
+pub const REST_AFTER: Duration = Duration::from_secs(2);
+/// For the few bytes that show a caller's protocol.
 pub const FIRST_WORDS: Duration = Duration::from_secs(1);
 /// For a refusal to be written.
 pub const LAST_WORDS: Duration = Duration::from_secs(30);

@@ -1,9 +1,9 @@
 //! The body of an HTTP/1 request.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,14 +18,36 @@ const DISCARD_FOR: Duration = Duration::from_secs(30);
 
 pub struct Upload {
     /// Absent once it has ended.
-    incoming: Option<Paced>,
+    incoming: Option<(Paced, Unfinished)>,
     /// Present while the caller waits for `100 Continue`, which is the app's to give.
     gate: Option<Rc<RefCell<Wire>>>,
 }
 
+/// A connection's uploads. After an early answer, the end of one may still be in hyper's buffer.
+#[derive(Default)]
+pub struct Uploads(Rc<Cell<Option<Waker>>>);
+
+struct Unfinished(Rc<Cell<Option<Waker>>>);
+
+impl Uploads {
+    pub fn poll_finished(&self, cx: &Context<'_>) -> Poll<()> {
+        if Rc::strong_count(&self.0) == 1 {
+            return Poll::Ready(());
+        }
+        self.0.set(Some(cx.waker().clone()));
+        Poll::Pending
+    }
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Waker::wake);
+    }
+}
+
 impl Upload {
-    pub fn new(incoming: Paced, gate: Option<Rc<RefCell<Wire>>>) -> Self {
-        Self { incoming: Some(incoming), gate }
+    pub fn new(incoming: Paced, among: &Uploads, gate: Option<Rc<RefCell<Wire>>>) -> Self {
+        Self { incoming: Some((incoming, Unfinished(Rc::clone(&among.0)))), gate }
     }
 
     fn poll_gate(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BodyError>> {
@@ -53,7 +75,7 @@ impl http_body::Body for Upload {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         ready!(self.poll_gate(cx))?;
-        let Some(incoming) = &mut self.incoming else { return Poll::Ready(None) };
+        let Some((incoming, _)) = &mut self.incoming else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(incoming).poll_frame(cx));
         if !matches!(frame, Some(Ok(_))) {
             self.incoming = None;
@@ -62,11 +84,11 @@ impl http_body::Body for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.incoming.as_ref().is_none_or(Paced::is_end_stream)
+        self.incoming.as_ref().is_none_or(|(body, _)| body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.incoming.as_ref().map_or(SizeHint::with_exact(0), Paced::size_hint)
+        self.incoming.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
     }
 }
 
@@ -79,9 +101,12 @@ impl Drop for Upload {
             .as_ref()
             .is_some_and(|wire| !matches!(wire.borrow().upload, Permission::Granted));
         let rest =
-            self.incoming.take().filter(|rest| !rest.is_end_stream() && !was_never_asked_for);
-        if let Some(mut rest) = rest {
-            let discard = async move { while let Some(Ok(_)) = rest.frame().await {} };
+            self.incoming.take().filter(|(rest, _)| !rest.is_end_stream() && !was_never_asked_for);
+        if let Some((mut rest, unfinished)) = rest {
+            let discard = async move {
+                while let Some(Ok(_)) = rest.frame().await {}
+                drop(unfinished);
+            };
             tokio::task::spawn_local(tokio::time::timeout(DISCARD_FOR, discard));
         }
     }

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::framing::{Framing, Position};
 use super::patience::Activity;
+use super::upload::Uploads;
 use crate::http::Tunnel;
 use crate::http::fields::{self, LAST_CHUNK};
 use crate::http::spelling::Spelling;
@@ -34,6 +35,7 @@ pub struct Wire {
     /// When the caller was last heard or, between requests, last answered.
     pub since: Instant,
     pub upload: Permission,
+    pub uploads: Uploads,
     pub output: Output,
     /// The far end to join the caller to, once the response is out.
     pub tunnel: Option<Box<Tunnel>>,
@@ -96,6 +98,7 @@ impl Wire {
             turn: Turn::Idle,
             since: Instant::now(),
             upload: Permission::Granted,
+            uploads: Uploads::default(),
             output: Output::default(),
             tunnel: None,
         }

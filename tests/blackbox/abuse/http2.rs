@@ -6,8 +6,10 @@ use bytes::Bytes;
 use h2::Reason;
 use tokio::io::AsyncReadExt;
 
-use super::{MEGABYTE, impatient, memory};
-use crate::support::{H2Client, H2Server, Origin, Raw, Sidecar, in_time, read_to_end, reply};
+use super::{MEGABYTE, impatient, is_served, memory, with_few_files};
+use crate::support::{
+    H2Client, H2Server, Origin, Raw, Sidecar, eventually, in_time, read_to_end, reply,
+};
 
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
@@ -104,7 +106,7 @@ async fn a_stream_that_is_never_read_is_reset_and_its_neighbours_are_not() {
     let client = H2Client::connect(sidecar.inbound()).await;
     let large = "a".repeat(2 << 20);
     let mut open = async |kind, body: &str| {
-        let request = http::Request::get("http://app/").header("content-type", kind);
+        let request = http::Request::post("http://app/").header("content-type", kind);
         let (response, _) = client.start(request.body(()).unwrap(), true).await;
         let (_, mut respond) = app.accept().await;
         let mut sending = respond.send_response(http::Response::new(()), false).unwrap();
@@ -123,4 +125,21 @@ async fn a_stream_that_is_never_read_is_reset_and_its_neighbours_are_not() {
         sending.send_data(Bytes::new(), true).unwrap();
         assert!(read_to_end(&mut receiving).await.unwrap() == expected);
     }
+}
+
+#[tokio::test]
+async fn short_of_files_idle_connections_make_way() {
+    let app = Origin::counting(&[]).await;
+    let sidecar = with_few_files(128, &app).await;
+    let mut idle = Vec::new();
+    while is_served(&sidecar).await {
+        idle.push(Raw::connect(sidecar.inbound()).await);
+        let preface =
+            [&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &frame(SETTINGS, 0, 0, b"")].concat();
+        if idle.last_mut().unwrap().try_send(preface).await.is_err() || idle.len() > 128 {
+            break;
+        }
+    }
+    eventually("room", async || is_served(&sidecar).await).await;
+    idle[0].rest().await.unwrap();
 }

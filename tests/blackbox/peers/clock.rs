@@ -104,6 +104,38 @@ async fn an_http_2_stream_survives_ten_quiet_minutes_and_two_quiet_hours() {
 
 #[tokio::test]
 #[ignore = "needs faketime"]
+async fn an_upload_that_was_answered_early_waits_whole_for_an_app_that_reads_it_late() {
+    let mut app = RawServer::new().await;
+    let timed = Timed::to(&app).await;
+    let port = timed.ways.near.inbound();
+    // Which size ends inside the sidecar's own buffer depends on those of the sockets.
+    let mut uploads = Vec::new();
+    for chunks in (32..80).map(|step| step * 64) {
+        let head = "POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n";
+        let mut caller = Raw::open(port, head).await;
+        let mut served = app.accept().await;
+        served.head().await;
+        served.send("HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n").await;
+        assert_eq!(caller.message().await.status(), 202);
+        uploads.push((served, chunks, caller));
+    }
+    let uploads = uploads.into_iter().map(|(served, chunks, mut caller)| {
+        let body = format!("400\r\n{}\r\n", "a".repeat(1024)).repeat(chunks) + "0\r\n\r\n";
+        (served, chunks, tokio::spawn(async move { caller.try_send(body).await.map(|()| caller) }))
+    });
+    let uploads: Vec<_> = uploads.collect();
+    timed.pass(Duration::from_secs(20)).await;
+    for (mut served, chunks, _sending) in uploads {
+        let mut received = 0;
+        while let Some(chunk) = served.chunk().await {
+            received += chunk.len();
+        }
+        assert_eq!(received, chunks * 1024);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs faketime"]
 async fn headers_that_take_30_seconds_get_408_while_an_idle_connection_stays() {
     let mut app = RawServer::new().await;
     let timed = Timed::to(&app).await;
