@@ -21,20 +21,18 @@ pub fn bulk_answer(input: &[u8]) {
                 Value::Number(own) => own.to_string() == *id,
                 own => own == id,
             };
-            let expected = match whole.pointer(list_at) {
-                Some(Value::Array(list)) => list.iter().find(is_named),
-                list => list.and_then(|list| list.get(id)),
+            let own: Vec<_> = match whole.pointer(list_at) {
+                Some(Value::Array(list)) => list.iter().filter(is_named).collect(),
+                list => list.and_then(|list| list.get(id)).into_iter().collect(),
             };
-            match (items.get(id), expected.filter(|item| !item.is_null())) {
-                (Item::Absent, expected) => assert_eq!(expected, None),
-                (Item::Found(item), Some(expected)) => {
-                    assert_eq!(serde_json::from_slice::<Value>(item).ok().as_ref(), Some(expected));
-                }
+            match items.get(id) {
+                Item::Absent => assert!(own.iter().all(|item| item.is_null())),
                 // A later `null` under the same name hides the item from `serde_json`.
-                (Item::Found(_), None) => {
-                    assert!(whole.pointer(list_at).and_then(|list| list.get(id)).is_some());
-                }
-                (Item::Doubtful, _) => {}
+                Item::Found(item) => assert!(own.iter().any(|own| {
+                    own.is_null()
+                        || serde_json::from_slice(item).is_ok_and(|item: Value| item == **own)
+                })),
+                Item::Doubtful => {}
             }
         }
     }

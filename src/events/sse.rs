@@ -51,6 +51,9 @@ impl Reader {
         let line = &self.block[self.line_start..];
         if line.is_empty() {
             dispatch(std::mem::take(&mut self.block), flow, now);
+        } else if line.starts_with(BYTE_ORDER_MARK) {
+            // A client ignores such a field, unless it comes to stand first and so loses the mark.
+            self.block.truncate(self.line_start);
         } else if matches!(field(line).0, b"" | b"retry") {
             flow.push_protocol([line, b"\n\n"].concat().into(), now);
             self.block.truncate(self.line_start);
