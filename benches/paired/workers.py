@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import mkdtemp
@@ -32,7 +33,8 @@ def report(stage: Stage, origin: Origin) -> None:
             "  limits: [{ name: a, rate: 1/h }]",
         ),
     ):
-        together, *apart = (_start(stage, config, workers) for workers in (2, 1, 1))
+        together = _start(stage, config, CORES)
+        apart = [_start(stage, config, [core]) for core in CORES]
         ratios = [_cost(stage, [together] * 2) / _cost(stage, apart) for _ in range(ROUNDS)]
         print(
             f"CPU per request, two workers on {what} against two processes: "
@@ -40,25 +42,29 @@ def report(stage: Stage, origin: Origin) -> None:
         )
 
 
-def _start(stage: Stage, config: str, workers: int) -> tuple[int, int]:
-    """Its process id and its port. It may use both cores."""
+def _start(stage: Stage, config: str, cores: list[int]) -> tuple[int, int]:
+    """Its process id and its port. It has a worker on each of the cores."""
     (port,) = loopback.free_ports(1)
     pid = stage.sidecar(
-        f"workers: {workers}\n" + config.replace("PORT", f'"{LOOPBACK}:{port}"')
+        f"workers: {len(cores)}\n" + config.replace("PORT", f'"{LOOPBACK}:{port}"')
     ).pid
-    for thread in Path(f"/proc/{pid}/task").iterdir():
-        os.sched_setaffinity(int(thread.name), CORES)
+    threads = {
+        (thread / "comm").read_text().strip(): int(thread.name)
+        for thread in Path(f"/proc/{pid}/task").iterdir()
+    }
+    for number, core in enumerate(cores):
+        os.sched_setaffinity(threads[f"worker-{number}"], [core])
     return pid, port
 
 
 def _cost(stage: Stage, sidecars: list[tuple[int, int]]) -> float:
-    """With a wrk on each core."""
+    """Each core loads each worker, so that half of all traffic crosses cores either way."""
     pids = list({pid for pid, _ in sidecars})
     start = CpuTime.read(pids)
     with ExitStack() as stack:
         running = [
-            Wrk("wrk", Path(mkdtemp(dir=stage.root)), core, 64, PATH, HEADERS).start(stack, port, 1)
-            for core, (_, port) in zip(CORES, sidecars, strict=True)
+            Wrk("wrk", Path(mkdtemp(dir=stage.root)), core, 32, PATH, HEADERS).start(stack, port, 1)
+            for core, (_, port) in product(CORES, sidecars)
         ]
         requests = sum(Load.of(process, 1).requests for process in running)
     return CpuTime.read(pids).ns_since(start) / requests

@@ -1,9 +1,8 @@
 //! Serves an HTTP/2 connection.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
@@ -15,9 +14,9 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
+use super::lent::Lent;
 use super::pace::{self, Pace, Paced};
 use super::screen::screen;
 use super::{Handler, answer, patience, unread};
@@ -44,12 +43,12 @@ pub async fn serve<H: Handler>(
     let (opened, patience) = (Instant::now(), handler.patience());
     let welcome_until = if guard.phase() == Phase::Serving { opened } else { opened + WELCOME };
     stream.wait_for_reader(patience.reader.0);
-    let stream = Rc::new(RefCell::new(stream));
+    let socket = Lent::new(stream);
     let in_use: InUse = Rc::new(Cell::new(opened));
     {
         let service = service_fn(|request| {
             if pace::is_rpc(&request) {
-                stream.borrow_mut().wait_for_reader(None);
+                socket.wait_for_reader_without_limit();
             }
             // Boxed, or it would be copied several times on its way into a task.
             Box::pin(exchange(Rc::clone(&handler), request, patience, Rc::clone(&in_use)))
@@ -63,7 +62,7 @@ pub async fn serve<H: Handler>(
                 .max_send_buf_size(MAX_BUFFER_BYTES as usize)
                 .initial_stream_window_size(MAX_BUFFER_BYTES)
                 .initial_connection_window_size(CONNECTION_WINDOW)
-                .serve_connection(TokioIo::new(Lent(Rc::clone(&stream))), service)
+                .serve_connection(TokioIo::new(socket.clone()), service)
         );
         // After GOAWAY: when to look next whether the connection has fallen idle.
         let mut next_look = None;
@@ -71,7 +70,9 @@ pub async fn serve<H: Handler>(
         let mut lull = Lull { rest: None, next_look: opened };
         poll_fn(|cx| {
             loop {
-                if connection.as_mut().poll(cx).is_ready() {
+                let has_ended = connection.as_mut().poll(cx).is_ready();
+                let sent = socket.poll_send(cx);
+                if has_ended || matches!(sent, Poll::Ready(Err(_))) {
                     return Poll::Ready(());
                 }
                 let phase = guard.phase();
@@ -86,6 +87,7 @@ pub async fn serve<H: Handler>(
                 ready!(alarm.poll(cx, Some(deadline)));
                 let now = Instant::now();
                 let is_idle = Rc::strong_count(&in_use) == 1
+                    && sent.is_ready()
                     && now > in_use.get() + patience::IDLE_WHEN_CLOSING;
                 if next_look.is_none() {
                     lull.rest = None;
@@ -100,8 +102,8 @@ pub async fn serve<H: Handler>(
         })
         .await;
     }
-    if let Some(stream) = Rc::into_inner(stream) {
-        stream.into_inner().close_gently().await;
+    if let Some(stream) = socket.take_back() {
+        stream.close_gently().await;
     }
 }
 
@@ -222,48 +224,5 @@ impl Buf for Unsent {
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
-    }
-}
-
-/// The socket, lent to hyper, which would not give it back to be closed gently.
-struct Lent(Rc<RefCell<Stream>>);
-
-impl AsyncRead for Lent {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.borrow_mut()).poll_read(cx, buffer)
-    }
-}
-
-impl AsyncWrite for Lent {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *self.0.borrow_mut()).poll_write_vectored(cx, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.borrow_mut()).poll_flush(cx)
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
     }
 }

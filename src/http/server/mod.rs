@@ -7,6 +7,7 @@ mod h1;
 mod h2;
 mod interim;
 mod lasting;
+mod lent;
 mod pace;
 mod patience;
 #[cfg(any(test, fuzzing))]
