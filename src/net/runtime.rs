@@ -10,14 +10,11 @@ const MAX_BLOCKING_THREADS: usize = 8;
 /// tokio's default of 61 asks for new events in the middle of a round of work, which costs system
 /// calls and mixes the rounds' code in the processor's caches.
 const TASKS_BETWEEN_POLLS: u32 = 512;
-/// The connections of a longer round would push one another out of those caches.
-const EVENTS_IN_A_ROUND: usize = 64;
 
 pub fn runtime() -> io::Result<LocalRuntime> {
     Builder::new_current_thread()
         .enable_all()
         .event_interval(TASKS_BETWEEN_POLLS)
-        .max_io_events_per_tick(EVENTS_IN_A_ROUND)
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .build_local(LocalOptions::default())
 }

@@ -213,6 +213,16 @@ impl Stream {
         }
     }
 
+    /// Asks the kernel. A read says only what the runtime has heard so far.
+    pub fn is_silent(&self) -> bool {
+        let socket = match &self.socket {
+            Socket::Tcp(socket) => PollFd::new(socket, PollFlags::IN),
+            Socket::Unix(socket) => PollFd::new(socket, PollFlags::IN),
+            Socket::Tls(secured) => return secured.inner().is_silent(),
+        };
+        rustix::event::poll(&mut [socket], Some(&Timespec::default())) != Ok(1)
+    }
+
     /// A slow reader's answer can sit in the kernel for seconds, and dies there with the pod.
     fn has_unsent_bytes(&self) -> bool {
         let Some(socket) = self.as_tcp() else { return false };

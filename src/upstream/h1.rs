@@ -78,6 +78,9 @@ pub async fn send(
         }
         if let Some(connection) = idle {
             let interest = Interest::new(&connection.line);
+            if !can_repeat {
+                connection.line.lock().is_wary = true;
+            }
             let mut failed = match connection.exchange(&mut request).await {
                 Ok(response) => break 'answered (response, interest),
                 Err(failed) => failed,
@@ -222,5 +225,43 @@ fn return_if_free(slot: &RefCell<Option<Connection>>, pool: &Weak<Pool>) {
         }
         idle.push_back(Idle { connection, since: Instant::now() });
         pool.room.note_freed();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixListener;
+    use tokio::task::{LocalSet, yield_now};
+
+    use super::super::{Client, Destination};
+    use super::*;
+    use crate::config::Address;
+
+    #[tokio::test]
+    async fn a_write_is_not_sent_to_a_connection_whose_close_only_the_kernel_has_seen() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("app");
+        let app = UnixListener::bind(&path).unwrap();
+        let (client, to) =
+            (Client::new(std::sync::Arc::default()), Destination::App(Address::Unix(path.into())));
+        let answer = async || {
+            let (mut socket, _) = app.accept().await.unwrap();
+            socket.read_buf(&mut Vec::with_capacity(1024)).await.unwrap();
+            socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+            Ok(socket)
+        };
+        let twice = async {
+            for _ in 0..2 {
+                let post = Request::new(http::Request::post("/").body(Body::Empty).unwrap());
+                let sent = client.send(&to, None, post, Instant::now());
+                let (response, socket) = tokio::try_join!(sent, answer()).unwrap();
+                assert_eq!(response.status(), 204);
+                yield_now().await;
+                // The next request follows before the runtime has a turn.
+                drop(socket);
+            }
+        };
+        LocalSet::new().run_until(twice).await;
     }
 }

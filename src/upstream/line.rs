@@ -27,6 +27,8 @@ pub struct Exchange {
     pub heard: Heard,
     /// Whether hyper may still have part of a request to write.
     pub is_unflushed: bool,
+    /// Set while a request that cannot be repeated waits to be written to a used connection.
+    pub is_wary: bool,
     is_abandoned: bool,
     ending: Option<Ending>,
 }
@@ -148,7 +150,12 @@ impl AsyncRead for Socket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        if Pin::new(&mut self.stream).poll_read(cx, buffer)?.is_pending() {
+            // hyper reads before it takes a request, and gives that back if the input has ended.
+            let has_closed =
+                std::mem::take(&mut self.line.lock().is_wary) && !self.stream.is_silent();
+            return if has_closed { Poll::Ready(Ok(())) } else { Poll::Pending };
+        }
         self.line.lock().heard.hear(&buffer.filled()[before..]);
         Poll::Ready(Ok(()))
     }
@@ -171,7 +178,7 @@ impl AsyncWrite for Socket {
         let Self { stream, line, ending, .. } = &mut *self;
         let Some((first, mut rest)) = slices.split_first() else { return Poll::Ready(Ok(0)) };
         let mut exchange = line.lock();
-        exchange.is_unflushed = true;
+        (exchange.is_unflushed, exchange.is_wary) = (true, false);
         let is_last = slices.last().is_some_and(|last| **last == *LAST_CHUNK);
         if is_last && ending.is_none() {
             *ending = exchange.ending.as_ref().and_then(Ending::take);

@@ -321,7 +321,11 @@ impl Watch {
             Activity::Idle { .. } => End::Idle,
             Activity::ReceivingHead { .. } => End::SlowHead,
         };
-        self.alarm.poll(cx, activity.deadline(phase)).map(|()| end)
+        ready!(self.alarm.poll(cx, activity.deadline(phase)));
+        match (end, &wire.stream) {
+            (End::Idle, Some(stream)) if !stream.is_silent() => Poll::Pending,
+            (end, _) => Poll::Ready(end),
+        }
     }
 
     fn poll_caller_gone(&mut self, cx: &mut Context<'_>, wire: &mut Wire) -> Poll<()> {

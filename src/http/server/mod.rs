@@ -21,7 +21,7 @@ mod wire;
 
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
@@ -117,20 +117,69 @@ async fn await_speech(stream: &mut Stream, alarm: &mut Alarm, guard: &Guard) -> 
             match stream.poll_read_ahead(cx) {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(_) => return Poll::Ready(false),
-                Poll::Pending
-                    if rest
-                        .get_or_insert_with(|| Rest::since(since, cx.waker()))
-                        .is_dismissed() =>
-                {
-                    return Poll::Ready(false);
-                }
                 Poll::Pending => {
-                    let deadline = Activity::Idle { since }.deadline(guard.phase());
-                    return alarm.poll(cx, deadline).map(|()| false);
+                    if !rest.get_or_insert_with(|| Rest::since(since, cx.waker())).is_dismissed() {
+                        ready!(alarm.poll(cx, Activity::Idle { since }.deadline(guard.phase())));
+                    }
+                    return if stream.is_silent() { Poll::Ready(false) } else { Poll::Pending };
                 }
             }
         }
         Poll::Ready(true)
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::pin::pin;
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::http::Body;
+    use crate::net::{Connections, Phase};
+
+    const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
+
+    struct App;
+
+    impl Handler for App {
+        async fn handle(self: Rc<Self>, _: Request, _: Instant) -> Response {
+            Response::new(Body::Empty)
+        }
+    }
+
+    async fn answers_when_a_drain_overtakes_a_request(earlier: usize, idle: Duration) -> usize {
+        let (mut caller, socket) = std::os::unix::net::UnixStream::pair().unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let guard = Arc::<Connections>::default().enter(None);
+        let mut serving = pin!(serve(Stream::unix(socket.try_into().unwrap()), App, &guard));
+        caller.write_all(&REQUEST.repeat(earlier)).unwrap();
+        for pause in [Duration::from_millis(1), idle] {
+            timeout(pause, &mut serving).await.unwrap_err();
+        }
+
+        // The runtime gets no turn in which to hear of it.
+        caller.write_all(REQUEST).unwrap();
+        guard.connections().advance(Phase::Closing);
+        caller.shutdown(std::net::Shutdown::Write).unwrap();
+        serving.await;
+
+        let mut heard = String::new();
+        let _ = caller.read_to_string(&mut heard);
+        heard.matches("200 OK").count()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_drain_does_not_take_a_connection_for_idle_whose_request_is_in_the_kernel() {
+        let (new, kept, parked) = ((0, 1), (1, 1), (1, 10));
+        let tasks = tokio::task::LocalSet::new();
+        for (earlier, seconds) in [new, kept, parked] {
+            let idle = Duration::from_secs(seconds);
+            let answers = answers_when_a_drain_overtakes_a_request(earlier, idle);
+            assert_eq!(tasks.run_until(answers).await, earlier + 1, "after {idle:?}");
+        }
+    }
 }
