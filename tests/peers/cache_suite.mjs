@@ -21,12 +21,17 @@ if (command === "serve") {
   await suite("server/server.mjs");
 } else {
   const fetch = createRequire(import.meta.resolve("http-cache-tests/cli.mjs"))("node-fetch");
-  const { runTests, getResults } = await suite("client/runner.mjs");
   const groups = (await suite("tests/index.mjs")).default;
-  await runTests(groups, fetch, false, url);
-
-  const results = getResults();
   const tests = groups.flatMap((group) => group.tests).filter((test) => !test.browser_only);
+  const writes = (test) => test.requests.some((own) => !["GET", "HEAD", undefined].includes(own.request_method));
+  let results;
+  // A write may by chance outdate another path too, so tests that write run one at a time.
+  for (const [areWriters, atOnce] of [[false, 100], [true, 1]]) {
+    // A runner remembers its tests, so each part imports its own.
+    const runner = await import(`${import.meta.resolve("http-cache-tests/client/runner.mjs")}?${atOnce}`);
+    await runner.runTests([{ tests: tests.filter((test) => writes(test) === areWriters) }], fetch, false, url, atOnce);
+    results = runner.getResults();
+  }
   const whyFailed = (test) => {
     const needed = (test.depends_on ?? []).map((id) => tests.find((other) => other.id === id));
     const unmet = needed.find(whyFailed);

@@ -120,7 +120,10 @@ async fn the_order_of_equally_weighted_languages_still_counts() {
 async fn the_http_cache_tests_suite_fails_only_where_it_is_meant_to() {
     let (_server, origin) = Program::serve("node cache_suite.mjs serve");
     let route = format!("share: everyone, {STANDARD}");
-    let config = Sidecar::calling_config(&origin, &route) + "    listen: 127.0.0.1:0";
+    // Each of these hundreds of writes could by chance outdate another test's path.
+    let setup = "routes: [{ match: 'PUT /config/**', read_only: true }, ";
+    let config = Sidecar::calling_config(&origin, &route).replace("routes: [", setup)
+        + "    listen: 127.0.0.1:0";
     let sidecar = Sidecar::start(&config).await;
 
     let run = format!("node cache_suite.mjs run http://{}", sidecar.address("services.users"));
