@@ -6,6 +6,8 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
+  # A replica is ready a moment before kube-proxy leads to it. Until then, `helm --wait` and a rollout hold on.
+  minReadySeconds: 5
   strategy:
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
   selector:
