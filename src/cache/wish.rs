@@ -42,7 +42,10 @@ impl Wish {
                 _ => {}
             }
         }
-        if !request.body().is_empty() || wish.says(|said| said.no_store) {
+        if !request.body().is_empty()
+            || request.hints().is_connection_bound
+            || wish.says(|said| said.no_store)
+        {
             return Err(Forward::Request);
         }
         Ok(wish)

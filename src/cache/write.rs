@@ -7,17 +7,20 @@ use http::header::{CONTENT_LOCATION, LOCATION};
 use http::{HeaderMap, HeaderName, Method, StatusCode, Uri};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
+use url::{Position, Url};
 
 use super::entry::{Entry, Place};
 use super::rules::Exchange;
 use super::{Cache, Policy};
 use crate::config::Extent;
-use crate::http::{Body, Key, Outcome, Problem, Request, Response};
+use crate::http::{Body, Key, Outcome, Problem, Request, Response, ResponseClass, target};
 
 const COLLECT_FOR: Duration = Duration::from_millis(50);
+/// Of one header of a response, so many lines are read.
+const MAX_REFERENCES: usize = 8;
 
 pub struct Write<'a> {
-    pub service: &'a str,
+    pub service: &'a Arc<str>,
     /// What the route's `invalidates` names.
     pub also: Vec<Extent>,
     /// Set when the write's own route has a cache.
@@ -30,20 +33,20 @@ const ECHOES: [Duration; 3] =
 static ROOM_FOR_ECHOES: Semaphore = Semaphore::const_new(4096);
 
 /// Counts when it is dropped, since after a hang-up the write may well have happened.
-struct Pending<'a> {
-    cache: &'a Arc<Cache>,
-    service: &'a str,
+struct Pending {
+    cache: Arc<Cache>,
+    service: Arc<str>,
     extents: Vec<Extent>,
     is_answered: bool,
 }
 
-impl Drop for Pending<'_> {
+impl Drop for Pending {
     fn drop(&mut self) {
-        self.cache.count_writes(self.service, &self.extents);
+        self.cache.count_writes(&self.service, &self.extents);
         if !self.is_answered
             && let Ok(room) = ROOM_FOR_ECHOES.try_acquire()
         {
-            let (cache, service) = (Arc::clone(self.cache), self.service.to_owned());
+            let (cache, service) = (Arc::clone(&self.cache), Arc::clone(&self.service));
             let extents = std::mem::take(&mut self.extents);
             tokio::spawn(async move {
                 for pause in ECHOES {
@@ -79,32 +82,46 @@ impl Cache {
         let candidate = cached_as.filter(may_be_kept).map(|(policy, key)| {
             (policy, policy.own(key), request.headers().clone(), self.place(policy, &uri))
         });
-        let mut pending = Pending { cache: self, service, extents: also, is_answered: false };
-        pending.add(uri.path().to_owned());
+        let pending = |extents| Pending {
+            cache: Arc::clone(self),
+            service: Arc::clone(service),
+            extents,
+            is_answered: false,
+        };
+        let mut at_head = pending(also);
+        at_head.add(uri.path());
+        if target::has_dot_segment(uri.path()) {
+            resolve(&uri, b"").inspect(|own| at_head.add(own.path()));
+        }
 
         let mut response = send(request).await?;
-        pending.is_answered = !(502..=504).contains(&response.status().as_u16());
-        match response.status().as_u16() {
-            200..=399 => {
-                let named = [LOCATION, CONTENT_LOCATION]
-                    .map(|name| named_target(&uri, response.headers(), &name));
-                for target in named.iter().flatten() {
-                    pending.add(target.split('?').next().unwrap_or_default().to_owned());
-                }
+        // A gateway cannot know whether the write happened behind it.
+        at_head.is_answered = ResponseClass::of_response(&response) != ResponseClass::Unknown;
+        if ResponseClass::of_status(response.status()) == ResponseClass::Success {
+            for name in [LOCATION, CONTENT_LOCATION] {
+                references(&uri, response.headers(), name).for_each(|url| at_head.add(url.path()));
             }
-            // A gateway cannot know whether the write happened behind it.
-            502..=504 => {}
-            _ => pending.extents.clear(),
+        } else if at_head.is_answered {
+            at_head.extents.clear();
         }
-        drop(pending);
+        let extents = at_head.extents.clone();
+        drop(at_head);
 
         // RFC 9110 section 9.3.3: an answer that says it is this very resource may serve a later GET.
         if let Some((policy, key, asked, place)) = candidate
             && response.status() == StatusCode::OK
-            && named_target(&uri, response.headers(), &CONTENT_LOCATION).as_deref()
-                == Some(&*place.target)
+            && references(&uri, response.headers(), CONTENT_LOCATION)
+                .any(|url| url[Position::BeforePath..Position::AfterQuery] == *place.target)
         {
             self.keep(policy, (key, &asked, began), place, &mut response).await?;
+        }
+        // A server that sends its head first, as gRPC's do, commits some time before its body ends.
+        if ResponseClass::is_pending(&response) {
+            let mut at_end = pending(extents);
+            ResponseClass::on_end(&mut response, move |class| {
+                at_end.is_answered = class != ResponseClass::Unknown;
+                drop(at_end);
+            });
         }
         Ok(response)
     }
@@ -138,26 +155,24 @@ impl Cache {
     }
 }
 
-impl Pending<'_> {
-    fn add(&mut self, path: String) {
-        let path = Extent::Path(path);
+impl Pending {
+    fn add(&mut self, path: &str) {
+        let path = Extent::Path(path.to_owned());
         if !self.extents.contains(&path) {
             self.extents.push(path);
         }
     }
 }
 
-/// The path and query that a header refers to. Its host is not checked: whatever it is, only this
-/// service's entries are concerned.
-fn named_target(request: &Uri, response: &HeaderMap, name: &HeaderName) -> Option<String> {
-    let reference = response.get(name)?.to_str().ok()?.split('#').next()?;
-    if reference.starts_with("http://") || reference.starts_with("https://") {
-        return Some(reference.parse::<Uri>().ok()?.path_and_query()?.to_string());
-    }
-    let directory = &request.path()[..request.path().rfind('/')?];
-    Some(if reference.starts_with('/') {
-        reference.to_owned()
-    } else {
-        format!("{directory}/{reference}")
-    })
+/// The URLs that a response's header refers to. Their hosts are not checked: whatever they are,
+/// only this service's entries are concerned.
+fn references(request: &Uri, response: &HeaderMap, name: HeaderName) -> impl Iterator<Item = Url> {
+    let lines = response.get_all(name).into_iter().filter(|line| !line.is_empty());
+    lines.take(MAX_REFERENCES).filter_map(|line| resolve(request, line.as_bytes()))
+}
+
+/// Resolves a reference against the request's target, as a client that follows it does.
+fn resolve(request: &Uri, reference: &[u8]) -> Option<Url> {
+    let base = Url::parse(&format!("http://service{}", request.path_and_query()?)).ok()?;
+    base.join(str::from_utf8(reference).ok()?).ok()
 }

@@ -28,7 +28,7 @@ impl Knowledge {
     /// Of two facts for the same requests, the later answer stays.
     pub fn learn(&mut self, known: Known, now: WallTime) {
         let Self { marks, facts } = self;
-        let is_current = |fact: &Fact| fact.is_live(now) && fact.stamp == marks.of(fact.service);
+        let is_current = |fact: &Fact| fact.is_live(now) && marks.allow(fact.service, fact.stamp);
         if !is_current(&known.fact) {
             return;
         }
@@ -59,7 +59,7 @@ impl Knowledge {
     /// The facts that have neither expired nor been outdated by a write, newest first.
     pub fn current(&self, now: WallTime) -> impl Iterator<Item = &Known> {
         self.facts.iter().rev().filter(move |Known { fact, .. }| {
-            fact.is_live(now) && fact.stamp == self.marks.of(fact.service)
+            fact.is_live(now) && self.marks.allow(fact.service, fact.stamp)
         })
     }
 }

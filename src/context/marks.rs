@@ -38,6 +38,21 @@ impl Marks {
         relevant.map(|&(_, stamp)| stamp).reduce(|a, b| a ^ b)
     }
 
+    /// The stamp for an answer of `service`. One that `reads_others` may have been built from any
+    /// service's data, so its stamp covers every write.
+    pub fn stamp(&self, service: ServiceId, reads_others: bool) -> Option<Stamp> {
+        if reads_others {
+            self.0.iter().map(|&(_, stamp)| stamp).reduce(|a, b| a ^ b)
+        } else {
+            self.of(service)
+        }
+    }
+
+    /// Whether a fact with this stamp was fetched after the last write to its own service.
+    pub fn allow(&self, service: ServiceId, stamp: Option<Stamp>) -> bool {
+        [false, true].into_iter().any(|reads_others| stamp == self.stamp(service, reads_others))
+    }
+
     pub fn write(&mut self, service: ServiceId) {
         self.learn(service, rand::random());
     }

@@ -27,10 +27,12 @@ pub use self::propagate::Propagation;
 use self::scope::{Registration, Scope, Scopes};
 use crate::config;
 use crate::http::fields::{self, NEARSIDE_CONTEXT, NEARSIDE_DEADLINE, NEARSIDE_PEER};
-use crate::http::{Body, Caller, Onlooker, Outcome, Problem, ProxyError, Request};
+use crate::http::{
+    Body, BodyEnd, Caller, Onlooker, Outcome, Problem, ProxyError, Request, ResponseClass,
+};
 
 pub struct Context {
-    codec: Codec,
+    codec: Arc<Codec>,
     scopes: Arc<Scopes>,
     carried: carried::Names,
     default_deadline: Option<Duration>,
@@ -50,6 +52,7 @@ pub struct Call<'a> {
     context: &'a Context,
     scope: Arc<Scope>,
     service: ServiceId,
+    sends_context: bool,
     /// Whether the app forwarded the token of a request that it is serving.
     pub is_in_request: bool,
 }
@@ -58,7 +61,7 @@ impl Context {
     /// Requests that `previous` is serving keep their scopes.
     pub fn new(config: &config::Context, caller: &config::Caller, previous: Option<&Self>) -> Self {
         Self {
-            codec: Codec::new(config),
+            codec: Arc::new(Codec::new(config)),
             scopes: previous.map(|old| Arc::clone(&old.scopes)).unwrap_or_default(),
             carried: carried::Names::new(config, caller),
             default_deadline: config.deadline.and_then(|deadline| deadline.0),
@@ -82,7 +85,13 @@ impl Context {
 
     /// Finds a call's scope. Without a token it has one of its own, which knows only what the
     /// app has put on the call, as a consumer does with the context of a message.
-    pub fn enter(&self, request: &mut Request, service: ServiceId, now: Instant) -> Call<'_> {
+    pub fn enter(
+        &self,
+        request: &mut Request,
+        service: ServiceId,
+        sends_context: bool,
+        now: Instant,
+    ) -> Call<'_> {
         let headers = request.headers_mut();
         let scope = trace::leave(headers).and_then(|token| self.scopes.find(token));
         let is_in_request = scope.is_some();
@@ -92,7 +101,7 @@ impl Context {
         });
         self.codec.read_into(&mut scope.knowledge(), headers);
         remove_mesh_headers(headers);
-        Call { context: self, scope, service, is_in_request }
+        Call { context: self, scope, service, sends_context, is_in_request }
     }
 }
 
@@ -107,6 +116,18 @@ impl Served<'_> {
         response.headers_mut().extend(marks.map(|marks| (NEARSIDE_CONTEXT, marks)));
         // What goes on after its headers is a stream, and no deadline cuts a stream.
         scope.lift_deadline();
+        if is_from_mesh && ResponseClass::is_pending(&response) {
+            // The app may write after its head has gone. The trailers report that.
+            let (codec, reported) = (Arc::clone(&context.codec), scope.knowledge().marks.clone());
+            response.body_mut().on_end(move |end| {
+                let knowledge = scope.knowledge();
+                if let BodyEnd::Complete(trailers) = end
+                    && knowledge.marks != reported
+                {
+                    fields::set(trailers, NEARSIDE_CONTEXT, codec.write_marks(&knowledge));
+                }
+            });
+        }
         if let (Some(registration), Body::Incoming(_) | Body::Wrapped(_)) =
             (registration, response.body())
         {
@@ -173,6 +194,15 @@ impl Call<'_> {
         let mut response = send(request).await?;
         self.context.codec.read_into(&mut self.scope.knowledge(), response.headers());
         remove_mesh_headers(response.headers_mut());
+        if ResponseClass::is_pending(&response) {
+            let (codec, scope) = (Arc::clone(&self.context.codec), Arc::clone(&self.scope));
+            response.body_mut().on_end(move |end| {
+                if let BodyEnd::Complete(trailers) = end {
+                    codec.read_into(&mut scope.knowledge(), trailers);
+                    remove_mesh_headers(trailers);
+                }
+            });
+        }
         Ok(response)
     }
 
@@ -182,11 +212,21 @@ impl Call<'_> {
         // With no answer to say what was written further down, anything may have been.
         let unanswered = if reaches_mesh { ServiceId::ANY } else { self.service };
         let mut ending = MarkOnDrop { scope: &self.scope, service: unanswered };
-        let outcome = send.await;
-        if outcome.as_ref().is_ok_and(|response| !response.status().is_server_error()) {
+        let mut outcome = send.await;
+        if !ResponseClass::of(&outcome).is_failure() {
             ending.service = self.service;
         }
         drop(ending);
+        if let Some(response) = outcome.as_mut().ok().filter(|own| ResponseClass::is_pending(own)) {
+            let (scope, service) = (Arc::clone(&self.scope), self.service);
+            ResponseClass::on_end(response, move |class| {
+                scope.knowledge().marks.write(if class.is_failure() {
+                    unanswered
+                } else {
+                    service
+                });
+            });
+        }
         outcome
     }
 

@@ -122,7 +122,7 @@ impl Call<'_> {
             let mut knowledge = self.scope.knowledge();
             // Whatever the service says now, a refusal included, replaces what it said before.
             knowledge.forget(key.digest, request.headers());
-            knowledge.marks.of(self.service)
+            knowledge.marks.stamp(self.service, self.sends_context)
         };
         let asked = request.headers().clone();
         let mut response = fetch(request).await?;
@@ -136,6 +136,9 @@ impl Call<'_> {
         let now = wall_time();
         let knowledge = self.scope.knowledge();
         let fact = knowledge.find(key.digest, request, now)?;
+        if self.sends_context && fact.stamp != knowledge.marks.stamp(self.service, true) {
+            return None;
+        }
         let mut response = fact.is_younger_than(policy.ttl, now).then(|| fact.answer.respond())?;
         let headers = response.headers_mut();
         headers.insert(AGE, (now.saturating_sub(fact.born) / 1000).into());

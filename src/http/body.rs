@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
+use h2::Reason;
+use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -54,6 +56,19 @@ impl Body {
         body: impl http_body::Body<Data = Bytes, Error = BodyError> + Unpin + 'static,
     ) -> Self {
         Self::Wrapped(Box::new(body))
+    }
+
+    /// The error to pass on when one of hyper's bodies fails. hyper resets the next hop's stream with
+    /// the code that it finds in the error, and clients take a reset with `NO_ERROR` for a good end.
+    pub fn error(error: hyper::Error) -> BodyError {
+        match h2_cause(&error) {
+            Some(cause) if cause.is_reset() && cause.reason() == Some(Reason::NO_ERROR) => {
+                h2::Error::from(Reason::INTERNAL_ERROR).into()
+            }
+            // A GOAWAY's code is about the upstream connection, and says nothing of this stream.
+            Some(cause) if cause.is_go_away() => "the HTTP/2 connection ended".into(),
+            _ => error.into(),
+        }
     }
 
     /// Whether it is known that nothing more will come.
@@ -120,7 +135,7 @@ impl http_body::Body for Body {
                 *self = Self::Whole(stored.body.clone());
                 self.poll_frame(cx)
             }
-            Self::Incoming(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+            Self::Incoming(body) => Pin::new(body).poll_frame(cx).map_err(Self::error),
             Self::Wrapped(body) => Pin::new(body).poll_frame(cx),
         }
     }
@@ -143,6 +158,90 @@ impl http_body::Body for Body {
             Self::Incoming(body) => body.size_hint(),
             Self::Wrapped(body) => body.size_hint(),
         }
+    }
+}
+
+/// The HTTP/2 error behind another, if there is one.
+pub fn h2_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a h2::Error> {
+    std::iter::successors(Some(error), |error| error.source()).find_map(|one| one.downcast_ref())
+}
+
+/// How a body ended.
+pub enum BodyEnd<'a> {
+    /// With its trailers, which may be changed. Only a body of unknown length can gain any.
+    Complete(&'a mut HeaderMap),
+    Failed(&'a BodyError),
+    /// Its reader left before the end.
+    Dropped,
+}
+
+struct OnEnd<F: FnOnce(BodyEnd<'_>)> {
+    body: Body,
+    ended: Option<F>,
+}
+
+impl Body {
+    /// Calls `ended` once, before the reader can learn of the end.
+    pub fn on_end(&mut self, ended: impl FnOnce(BodyEnd<'_>) + Unpin + 'static) {
+        *self = Self::wrap(OnEnd { body: std::mem::take(self), ended: Some(ended) });
+    }
+
+    /// Whether the sender may still be working on it: it has not said how long it is.
+    pub fn is_open_ended(&self) -> bool {
+        !self.is_empty() && http_body::Body::size_hint(self).exact().is_none()
+    }
+}
+
+impl<F: FnOnce(BodyEnd<'_>)> OnEnd<F> {
+    fn end(&mut self, end: BodyEnd<'_>) {
+        if let Some(ended) = self.ended.take() {
+            ended(end);
+        }
+    }
+}
+
+impl<F: FnOnce(BodyEnd<'_>) + Unpin> http_body::Body for OnEnd<F> {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let mut trailers = match frame.map(|frame| frame.map(Frame::into_trailers)) {
+            Some(Ok(Err(data))) => {
+                // hyper does not poll again after the last data.
+                if self.body.is_empty() {
+                    self.end(BodyEnd::Complete(&mut HeaderMap::new()));
+                }
+                return Poll::Ready(Some(Ok(data)));
+            }
+            Some(Err(error)) => {
+                self.end(BodyEnd::Failed(&error));
+                return Poll::Ready(Some(Err(error)));
+            }
+            Some(Ok(Ok(trailers))) => trailers,
+            None => HeaderMap::new(),
+        };
+        self.end(BodyEnd::Complete(&mut trailers));
+        Poll::Ready((!trailers.is_empty()).then(|| Ok(Frame::trailers(trailers))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl<F: FnOnce(BodyEnd<'_>)> Drop for OnEnd<F> {
+    fn drop(&mut self) {
+        let mut trailers = HeaderMap::new();
+        let is_complete = self.body.is_empty();
+        self.end(if is_complete { BodyEnd::Complete(&mut trailers) } else { BodyEnd::Dropped });
     }
 }
 

@@ -2,9 +2,12 @@
 
 mod body;
 mod caller;
+mod class;
 pub mod directives;
+mod downstream;
 pub mod fields;
 mod fingerprint;
+pub mod grpc;
 mod key;
 pub mod loops;
 pub mod page;
@@ -21,8 +24,10 @@ pub mod target;
 pub mod trace;
 mod trail;
 
-pub use body::{Body, BodyError, Onlooker, Tunnel};
+pub use body::{Body, BodyEnd, BodyError, Onlooker, Tunnel, h2_cause};
 pub use caller::{Caller, Names};
+pub use class::ResponseClass;
+pub use downstream::Downstream;
 pub use fingerprint::Fingerprint;
 pub use key::{Digest, Key, Origin, Sharing, Variant, is_incidental};
 pub use problem::{Dialect, Problem, ProxyError};

@@ -1,13 +1,14 @@
 //! A request on its way through the stages.
 
 use std::ops::{Deref, DerefMut};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::server::InterimSink;
 use super::spelling::Spelling;
-use super::{Body, Remedy, Trail};
+use super::{Body, Downstream, Origin, Remedy, Trail};
 
 /// Boxed, since every stage's future would otherwise hold and copy a request of its own.
 #[derive(Default)]
@@ -19,6 +20,7 @@ struct Parts {
     spelling: Spelling,
     interims: Option<InterimSink>,
     trail: Option<Arc<Trail>>,
+    downstream: Option<Rc<Downstream>>,
     hints: Hints,
 }
 
@@ -34,6 +36,8 @@ pub struct Hints {
     pub dial_by: Option<Instant>,
     /// In observe mode: an earlier stage would have answered it, so later ones count nothing.
     pub is_spared: bool,
+    /// The server may know the caller by its connection, so the request shares nothing with others.
+    pub is_connection_bound: bool,
 }
 
 impl Request {
@@ -46,7 +50,7 @@ impl Request {
         spelling: Spelling,
         interims: Option<InterimSink>,
     ) -> Self {
-        Self(Box::new(Parts { message, spelling, interims, trail: None, hints: Hints::default() }))
+        Self(Box::new(Parts { message, spelling, interims, ..Parts::default() }))
     }
 
     /// A request with the same head and no body, whose 1xx responses go to nobody.
@@ -58,8 +62,22 @@ impl Request {
         *copy.headers_mut() = self.headers().clone();
         let mut copy = Self::from_http1(copy, self.0.spelling.clone(), None);
         copy.0.hints = self.0.hints;
+        copy.0.downstream.clone_from(&self.0.downstream);
         copy.set_trail(self.0.trail.clone());
         copy
+    }
+
+    pub fn downstream(&self) -> Option<&Rc<Downstream>> {
+        self.0.downstream.as_ref()
+    }
+
+    pub fn set_downstream(&mut self, downstream: Rc<Downstream>) {
+        self.0.downstream = Some(downstream);
+    }
+
+    pub fn track_login(&mut self, origin: Origin<'_>) {
+        self.0.hints.is_connection_bound =
+            self.downstream().is_some_and(|own| own.track_login(origin, self.headers()));
     }
 
     pub fn hints(&self) -> Hints {

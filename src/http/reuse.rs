@@ -21,7 +21,10 @@ pub enum Demand {
 
 impl Demand {
     pub fn of(request: &Request) -> Self {
-        if request.method() != Method::GET || !request.body().is_empty() {
+        if request.method() != Method::GET
+            || !request.body().is_empty()
+            || request.hints().is_connection_bound
+        {
             return Self::Bypass;
         }
         let headers = request.headers();

@@ -13,7 +13,7 @@ use crate::caller::{self, Identifier};
 use crate::config::{Mode, Patience, Peer, Protocol, Readings};
 use crate::context::Context;
 use crate::deny::Rules;
-use crate::http::{Caller, Names, Outcome, Problem, Request, target};
+use crate::http::{Caller, Names, Origin, Outcome, Problem, Request, target};
 use crate::limit::{Limits, Subject};
 use crate::net::Ends;
 use crate::net::tls::Acceptor;
@@ -108,6 +108,7 @@ impl Inbound {
             ));
         }
         caller::name_peer(&mut request, arrival.peer, self.acceptors.is_some());
+        request.track_login(Origin { service: "", address: None });
         let size_cap = self.deny.judge(&mut request, client)?;
         let caller = self
             .identifier

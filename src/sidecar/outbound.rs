@@ -118,7 +118,8 @@ struct Stages<'a> {
 impl Stages<'_> {
     async fn carry_context(self, context: &Context, mut request: Request) -> Outcome {
         let service = self.call.service;
-        let scope = context.enter(&mut request, service.id, self.arrival.now);
+        let scope =
+            context.enter(&mut request, service.id, service.sends_context, self.arrival.now);
         if self.has_deadline() {
             scope.check_deadline(self.arrival.now)?;
         }
@@ -196,7 +197,12 @@ impl Stages<'_> {
         let has_context = self.scope.is_some() && service.sends_context;
         match &route.cache {
             _ if self.is_write(&request) => {
-                let cached_as = route.cache.as_ref().map(|policy| (policy, key(&request)));
+                let is_shared = !request.hints().is_connection_bound;
+                let cached_as = route
+                    .cache
+                    .as_ref()
+                    .filter(|_| is_shared)
+                    .map(|policy| (policy, key(&request)));
                 Box::pin(self.write(request, cached_as)).await
             }
             Some(policy)
@@ -247,6 +253,7 @@ impl Stages<'_> {
     }
 
     fn choose_affinity(&self, request: &mut Request) {
+        request.track_login(self.call.origin());
         let by = self.call.service.hash_by();
         request.hints_mut().affinity = by.and_then(|by| affinity(by, request, &self.caller));
     }

@@ -1,5 +1,6 @@
 //! One connection's way from a port to a pipeline: TLS, then requests or a tunnel.
 
+use std::cell::OnceCell;
 use std::future::poll_fn;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
@@ -14,7 +15,7 @@ use super::handshake::{self, shake_hands};
 use super::listeners::Listener;
 use crate::config::{Patience, Peer, Protocol};
 use crate::http::server::{self, Handler, Spoken};
-use crate::http::{Dialect, Outcome, Problem, ProxyError, Request, Response, fields};
+use crate::http::{Dialect, Downstream, Outcome, Problem, ProxyError, Request, Response, fields};
 use crate::kube::Place;
 use crate::net::tls::Acceptor;
 use crate::net::{Ends, Guard, Phase, Room, Stream, tunnel};
@@ -91,6 +92,7 @@ pub struct Port<P> {
     listener: Arc<Listener<P>>,
     address: IpAddr,
     identity: Option<String>,
+    downstream: OnceCell<Rc<Downstream>>,
     heading: Option<Box<Heading>>,
     client: Rc<Client>,
 }
@@ -105,7 +107,14 @@ enum First {
 impl<P: Pipeline> Port<P> {
     pub fn new(listener: &Arc<Listener<P>>, address: IpAddr, client: &Rc<Client>) -> Self {
         let (listener, client) = (Arc::clone(listener), Rc::clone(client));
-        Self { listener, address, identity: None, heading: None, client }
+        Self {
+            listener,
+            address,
+            identity: None,
+            downstream: OnceCell::new(),
+            heading: None,
+            client,
+        }
     }
 
     pub async fn serve(mut self, stream: Stream, guard: &Guard) {
@@ -238,7 +247,9 @@ impl<P: Pipeline> Port<P> {
 }
 
 impl<P: Pipeline> Handler for Port<P> {
-    async fn handle(self: Rc<Self>, request: Request, now: Instant) -> Response {
+    async fn handle(self: Rc<Self>, mut request: Request, now: Instant) -> Response {
+        let downstream = || Rc::new(Downstream::new(self.address, self.identity.clone()));
+        request.set_downstream(Rc::clone(self.downstream.get_or_init(downstream)));
         let dialect = Dialect::of(request.headers());
         let mut settings = self.listener.settings.load_full();
         let heading = self.heading.as_deref();
@@ -246,7 +257,8 @@ impl<P: Pipeline> Handler for Port<P> {
             preparation.await;
             settings = self.listener.settings.load_full();
         }
-        let arrival = Arrival { peer: self.peer(), heading, now, client: &self.client };
+        let peer = self.downstream.get().map_or(self.peer(), |own| own.peer());
+        let arrival = Arrival { peer, heading, now, client: &self.client };
         // The port may have become strict since the connection was let in.
         if self.identity.is_none()
             && settings.acceptor(Protocol::Http).is_some_and(Acceptor::is_strict)

@@ -120,14 +120,22 @@ impl Endpoints {
         let endpoint = Arc::clone(
             Choice { endpoints: &endpoints, tried, warm_up: self.warm_up, now }.make(affinity)?,
         );
+        Some(self.visit_at(endpoint, now))
+    }
+
+    pub(super) fn visit_at(&self, endpoint: Arc<Endpoint>, now: Instant) -> Visit<'_> {
         endpoint.in_flight.fetch_add(1, Ordering::Relaxed);
-        Some(Visit {
+        Visit {
             endpoints: self,
             endpoint,
             began: now,
             report: Report::Abandoned,
             times_out_at: None,
-        })
+        }
+    }
+
+    pub(super) fn find(&self, is_wanted: impl Fn(&Address) -> bool) -> Option<Arc<Endpoint>> {
+        self.current.load().iter().find(|one| is_wanted(&one.address)).cloned()
     }
 
     /// `None` unless there is exactly one, of which nothing then needs to be known.

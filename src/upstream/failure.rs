@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use tokio::time::Instant;
 
 use crate::config::Address;
-use crate::http::{Problem, ProxyError, Request, Response};
+use crate::http::{Problem, ProxyError, Request, Response, h2_cause};
 use crate::net::DialError;
 use crate::net::tls::Flaw;
 use crate::telemetry::log::Throttle;
@@ -89,10 +89,6 @@ pub fn of_exchange(address: &Address, error: &hyper::Error) -> Problem {
         (ProxyError::Terminated, "the upstream closed the connection before it answered")
     };
     Problem::new(kind, detail)
-}
-
-pub fn h2_cause(error: &hyper::Error) -> Option<&h2::Error> {
-    error.source()?.downcast_ref()
 }
 
 fn log(address: &Address, error: &dyn Error) {

@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use http::header::{CONNECTION, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, UPGRADE};
 use http::{StatusCode, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::TrySendError;
@@ -15,8 +15,9 @@ use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 
 use super::failure::{self, Failure};
+use super::framing;
 use super::line::{Interest, Line, Socket};
-use super::pool::{MAX_IDLE_TIME, Pool};
+use super::pool::Pool;
 use crate::http::loops;
 use crate::http::{
     Body, MAX_BUFFER_BYTES, MAX_FIELDS, MAX_HEAD_BYTES, Problem, ProxyError, Request, Response,
@@ -25,9 +26,6 @@ use crate::http::{
 use crate::net::tls::Speaks;
 use crate::net::{Dialer, Reach};
 
-/// A server may close an idle connection just as a request is written to it. A request that
-/// cannot be sent twice avoids that race: no server gives up on a connection this soon.
-const MAX_IDLE_TIME_FOR_ONE_TRY: Duration = Duration::from_millis(750);
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
 struct Connection {
@@ -44,7 +42,8 @@ pub struct Idle {
 
 impl Idle {
     pub fn is_usable(&self, now: Instant, max_idle_time: Duration) -> bool {
-        now < self.since + max_idle_time && self.connection.sender.is_ready()
+        now.saturating_duration_since(self.since) < max_idle_time
+            && self.connection.sender.is_ready()
     }
 }
 
@@ -57,22 +56,25 @@ pub async fn send(
     let version = request.version();
     let wants_upgrade = request.headers().contains_key(UPGRADE);
     let can_repeat = request.method().is_safe() && request.body().is_empty();
-    let max_idle_time = if can_repeat { MAX_IDLE_TIME } else { MAX_IDLE_TIME_FOR_ONE_TRY };
+    let max_idle_time = pool.max_idle_time(can_repeat);
 
     let (mut response, interest) = 'answered: {
         let mut idle =
             (!pool.has_queue()).then(|| take_idle(pool, version, now, max_idle_time)).flatten();
-        if idle.is_none() && (pool.is_full() || pool.has_queue()) {
+        // The login is on the caller's one private connection, which may be finishing an exchange.
+        let is_full = || pool.is_full() || (pool.is_private && pool.connections() > 0);
+        if idle.is_none() && (is_full() || pool.has_queue()) {
             let take = || {
                 let idle = take_idle(pool, version, Instant::now(), max_idle_time);
                 if idle.is_none() && pool.is_full() {
                     // An idle HTTP/2 connection makes way.
                     pool.channels.borrow_mut().retain(|channel| channel.is_busy());
                 }
-                (idle.is_some() || !pool.is_full()).then_some(idle)
+                (idle.is_some() || !is_full()).then_some(idle)
             };
             idle = match Box::pin(pool.wait_for(request.hints().has_choice, take)).await {
                 Ok(idle) => idle,
+                Err(_) if !pool.is_full() && pool.is_private => None,
                 Err(problem) => return Err(Failure::unsent(problem, request)),
             };
         }
@@ -96,10 +98,7 @@ pub async fn send(
     // A 426 is of no use without the protocol that it asks for.
     let names_protocol = is_upgrade || response.status() == StatusCode::UPGRADE_REQUIRED;
     fields::remove_hop_by_hop(response.headers_mut(), names_protocol);
-    // hyper would make it `identity, chunked`, which clients do not take for chunks.
-    if response.headers().get(TRANSFER_ENCODING).is_some_and(|coding| coding == "identity") {
-        fields::remove_where(response.headers_mut(), |name| name == TRANSFER_ENCODING);
-    }
+    framing::normalize(response.headers_mut())?;
     if is_upgrade {
         interest.satisfy();
         return Ok(Box::pin(into_tunnel(response, wants_upgrade)).await?);

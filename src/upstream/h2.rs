@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use h2::Reason;
 use hyper::client::conn::http2::{Builder, SendRequest};
@@ -13,11 +14,13 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::failure::{self, Failure};
-use super::pool::{MAX_IDLE_TIME, Pool, Room};
+use super::framing;
+use super::pool::{Pool, Room};
 use super::tape::Spare;
 use crate::http::loops;
 use crate::http::{
-    Body, CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Onlooker, Problem, Request, Response,
+    Body, CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Onlooker, Problem, Request,
+    Response, h2_cause,
 };
 use crate::net::tls::Speaks;
 use crate::net::{Dialer, Reach};
@@ -67,22 +70,26 @@ pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<
         let mut failed = match sender.try_send_request(request.take_message()).await {
             Ok(response) => {
                 let mut response = response.map(Body::Incoming);
+                framing::normalize(response.headers_mut())?;
                 response.body_mut().watch(stream);
                 return Ok(response);
             }
             Err(failed) => failed,
         };
 
-        let cause = failure::h2_cause(failed.error());
+        let cause = h2_cause(failed.error());
         let is_going_away = cause.is_some_and(|cause| cause.is_go_away() && cause.is_remote());
         let was_refused = cause.and_then(h2::Error::reason) == Some(Reason::REFUSED_STREAM)
             || (is_going_away && cause.and_then(h2::Error::reason) == Some(Reason::NO_ERROR));
         let lost_idle_race = is_reused && cause.is_some_and(h2::Error::is_io);
         let may_repeat = was_refused || (lost_idle_race && !has_body && is_safe);
-        let again = failed
-            .take_message()
-            .map(Request::new)
-            .or_else(|| may_repeat.then_some(spare)?.into_request());
+        let again = match failed.take_message() {
+            Some(message) => {
+                *request = message;
+                Some(request)
+            }
+            None => may_repeat.then_some(spare).and_then(Spare::into_request),
+        };
         match again {
             Some(unprocessed) if tries < MAX_TRIES => {
                 channel.is_going_away.set(true);
@@ -186,8 +193,8 @@ impl Channel {
         self.streams.get() > 0
     }
 
-    pub fn is_worth_keeping(&self, now: Instant) -> bool {
-        self.is_alive() && (self.is_busy() || now < self.last_used.get() + MAX_IDLE_TIME)
+    pub fn is_worth_keeping(&self, now: Instant, max_idle_time: Duration) -> bool {
+        self.is_alive() && (self.is_busy() || now - self.last_used.get() < max_idle_time)
     }
 }
 

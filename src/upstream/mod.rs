@@ -6,6 +6,7 @@ mod discovery;
 mod ending;
 mod endpoints;
 mod failure;
+mod framing;
 mod h1;
 mod h2;
 mod head;
@@ -161,9 +162,10 @@ impl Client {
         if destination.reach() != Reach::Endpoint {
             loops::unmark(request.headers_mut());
         }
+        let pools = self.pools_for(&request);
         let pool = match destination.place() {
-            Err(address) => self.pools.of(address, destination),
-            Ok(endpoints) => match endpoints.with_only(|only| self.pools.of(only, destination)) {
+            Err(address) => pools.of(address, destination),
+            Ok(endpoints) => match endpoints.with_only(|only| pools.of(only, destination)) {
                 Some(pool) => pool,
                 None => {
                     return Box::pin(self.balance(
@@ -198,19 +200,28 @@ impl Client {
             endpoints.first_lookup().await;
         }
         let (affinity, mut last) = (request.hints().affinity, None);
+        let pools = self.pools_for(&request);
+        let mut pinned = request
+            .hints()
+            .is_connection_bound
+            .then(|| endpoints.find(|address| pools.is_pinned_to(address)))
+            .flatten();
         while let now = Instant::now()
-            && let Some(mut visit) = next_visit(endpoints, affinity, tried, now)
+            && let Some(mut visit) = pinned
+                .take()
+                .map(|own| endpoints.visit_at(own, now))
+                .or_else(|| next_visit(endpoints, affinity, tried, now))
         {
             visit.times_out_at = times_out_at;
             tried.push(Arc::clone(&visit.endpoint));
             let has_choice = tried.len() < endpoints.count().min(MAX_ENDPOINTS_TRIED);
             let hints = request.hints_mut();
-            hints.has_choice = has_choice;
+            hints.has_choice = has_choice && !hints.is_connection_bound;
             hints.dial_by = times_out_at
                 .filter(|_| has_choice)
                 .map(|end| now + end.saturating_duration_since(now) / 2);
 
-            let pool = self.pools.of(&visit.endpoint.address, destination);
+            let pool = pools.of(&visit.endpoint.address, destination);
             // For when the other sidecar turns out not to have passed it on.
             let spare = (has_choice && pool.is_mesh() && is_copyable(&request))
                 .then(|| Spare::of(&mut request));
@@ -239,6 +250,14 @@ impl Client {
             (request, last) = (again, Some(outcome));
         }
         last.unwrap_or_else(|| Err(failure::no_endpoints()))
+    }
+
+    fn pools_for(&self, request: &Request) -> Rc<Pools> {
+        if !request.hints().is_connection_bound {
+            return Rc::clone(&self.pools);
+        }
+        let own = request.downstream().and_then(|own| own.private_pools(Pools::private));
+        own.unwrap_or_else(|| Rc::new(Pools::private()))
     }
 
     async fn exchange(

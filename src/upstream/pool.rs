@@ -17,10 +17,14 @@ use crate::net::tls::{Connector, Speaks};
 use crate::net::{DialError, Dialer, Reach, Stream};
 
 /// Well under the idle timeouts of load balancers and NAT, which drop a connection in silence.
-pub const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
+const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
+/// A server may close an idle connection just as a request is written to it. A request that
+/// cannot be sent twice avoids that race: no server gives up on a connection this soon.
+const MAX_IDLE_TIME_FOR_ONE_TRY: Duration = Duration::from_millis(750);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 /// Further addresses get a connection for each request.
 const MAX_POOLS: usize = 4096;
+const MAX_PRIVATE_POOLS: usize = 16;
 /// So many new connections closed in a row, by a server that kept them open before, are a drain.
 const CLOSES_OF_A_DRAIN: u8 = 2;
 
@@ -30,6 +34,7 @@ pub struct Pools {
     /// another was allowed.
     by_address: RefCell<HashMap<Address, Vec<Rc<Pool>>>>,
     is_swept: Cell<bool>,
+    is_private: bool,
 }
 
 pub struct Pool {
@@ -37,6 +42,8 @@ pub struct Pool {
     pub reach: Reach,
     tls: Option<Arc<Connector>>,
     limits: config::Pool,
+    /// It serves one caller's connection, so its own connections are kept however long they idle.
+    pub is_private: bool,
     /// The most recently used is last.
     pub idle: RefCell<VecDeque<h1::Idle>>,
     pub channels: RefCell<Vec<Rc<h2::Channel>>>,
@@ -58,6 +65,17 @@ pub struct Permit(Rc<Room>);
 struct Waiting<'a>(&'a Room);
 
 impl Pools {
+    /// For the requests of one caller's connection that has a login bound to it.
+    pub fn private() -> Self {
+        Self { is_private: true, ..Self::default() }
+    }
+
+    /// Whether a private connection to the address is open, and so may hold the caller's login.
+    pub fn is_pinned_to(&self, address: &Address) -> bool {
+        let is_open = |all: &Vec<Rc<Pool>>| all.iter().any(|pool| pool.connections() > 0);
+        self.is_private && self.by_address.borrow().get(address).is_some_and(is_open)
+    }
+
     pub fn of(self: &Rc<Self>, address: &Address, destination: &Destination) -> Rc<Pool> {
         let (reach, tls) = (destination.reach(), destination.tls_for(address));
         let limits = destination.terms().map(|terms| terms.pool).unwrap_or_default();
@@ -76,13 +94,19 @@ impl Pools {
             reach,
             tls: tls.cloned(),
             limits,
+            is_private: self.is_private,
             idle: RefCell::default(),
             channels: RefCell::default(),
             room: Rc::default(),
             closes: Cell::default(),
         });
-        // Addresses taken from requests must not crowd out the app and the endpoints.
-        if pools.len() < if reach == Reach::Asked { MAX_POOLS } else { 4 * MAX_POOLS } {
+        let max_pools = match reach {
+            _ if self.is_private => MAX_PRIVATE_POOLS,
+            // Addresses taken from requests must not crowd out the app and the endpoints.
+            Reach::Asked => MAX_POOLS,
+            Reach::App | Reach::Endpoint => 4 * MAX_POOLS,
+        };
+        if pools.len() < max_pools {
             pools.entry(address.clone()).or_default().push(Rc::clone(&pool));
         }
         if !self.is_swept.replace(true) {
@@ -100,8 +124,10 @@ async fn sweep_until_empty(pools: Weak<Pools>) {
         let mut table = pools.by_address.borrow_mut();
         table.retain(|_, all| {
             all.retain(|pool| {
-                pool.idle.borrow_mut().retain(|idle| idle.is_usable(now, MAX_IDLE_TIME));
-                pool.channels.borrow_mut().retain(|channel| channel.is_worth_keeping(now));
+                pool.idle.borrow_mut().retain(|idle| idle.is_usable(now, pool.max_idle_time(true)));
+                pool.channels
+                    .borrow_mut()
+                    .retain(|channel| channel.is_worth_keeping(now, pool.max_idle_time(true)));
                 pool.connections() > 0 || Rc::strong_count(pool) > 1
             });
             !all.is_empty()
@@ -115,6 +141,15 @@ async fn sweep_until_empty(pools: Weak<Pools>) {
 impl Pool {
     pub fn connections(&self) -> usize {
         self.room.open.get()
+    }
+
+    /// How long a connection may have been idle and still be used.
+    pub fn max_idle_time(&self, can_repeat: bool) -> Duration {
+        match can_repeat {
+            _ if self.is_private => Duration::MAX,
+            true => MAX_IDLE_TIME,
+            false => MAX_IDLE_TIME_FOR_ONE_TRY,
+        }
     }
 
     pub fn is_full(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Context propagation. The test plays each pod's app: it takes a request, makes calls, and answers.
 
 mod carrying;
+mod composed;
 mod facts;
 mod opentelemetry;
 mod trust;

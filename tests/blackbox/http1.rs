@@ -4,6 +4,7 @@ mod bulk;
 mod connections;
 mod failures;
 mod fidelity;
+mod framing;
 mod refusals;
 mod uploads;
 

@@ -2,6 +2,7 @@
 
 mod balancing;
 mod discovery;
+mod logins;
 mod peers;
 mod retries;
 mod tls;

@@ -134,7 +134,8 @@ impl Rig {
     }
 
     async fn write(&self, path: &str) -> Outcome {
-        let write = Write { service: "users", also: Vec::new(), cached_as: None };
+        let service = &"users".into();
+        let write = Write { service, also: Vec::new(), cached_as: None };
         self.cache
             .write(write, request(Method::PUT, path, &[]), |request| self.upstream.send(request))
             .await

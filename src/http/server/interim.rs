@@ -37,7 +37,10 @@ impl InterimSink {
         let head = (status != StatusCode::CONTINUE).then(|| {
             let reason = status.canonical_reason().unwrap_or_default();
             let mut head = BytesMut::from(&*format!("HTTP/1.1 {} {reason}\r\n", status.as_str()));
-            fields::write(&mut head, headers);
+            // A 1xx response has no body, and some clients would wait for the one that it states.
+            let mut headers = headers.clone();
+            fields::remove_where(&mut headers, fields::frames_or_routes);
+            fields::write(&mut head, &headers);
             head
         });
         let mut waiting = self.interims.waiting.lock();

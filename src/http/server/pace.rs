@@ -14,7 +14,7 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, sleep};
 
 use crate::config::{Span, Timeout};
-use crate::http::{BodyError, Problem};
+use crate::http::{Body, BodyError, Problem};
 
 /// A caller that states a length has the body at hand, and has no reason to send it slower.
 const MIN_BYTES_A_SECOND: u32 = 256;
@@ -96,7 +96,7 @@ impl http_body::Body for Paced {
             }
             (Some(pace), Poll::Ready(_)) => pace.receive(usize::MAX, Instant::now()),
         }
-        polled.map_err(Into::into)
+        polled.map_err(Body::error)
     }
 
     fn is_end_stream(&self) -> bool {

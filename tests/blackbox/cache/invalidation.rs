@@ -120,3 +120,43 @@ async fn invalidates_names_more_with_the_writes_own_arguments() {
         assert_eq!(fetched(&sidecar).await, outdated, "{patterns}");
     }
 }
+
+#[tokio::test]
+async fn a_location_is_resolved_as_a_client_resolves_it() {
+    let (_origin, sidecar) = start("").await;
+    fetched(&sidecar).await;
+
+    for (target, location) in [
+        ("/x/y", "../b/2"),
+        ("/b/", "./2#top"),
+        ("/x", "//users/b/2"),
+        ("/x", "HTTP://USERS/x/../b/2?new"),
+        ("/x/../b/2", ""),
+    ] {
+        sidecar.call(target).method("POST").header("x-location", location).await;
+
+        assert_eq!(fetched(&sidecar).await, ["users/b/2"], "{location} from {target}");
+    }
+}
+
+#[tokio::test]
+async fn a_write_that_sends_its_head_first_outdates_again_when_it_ends() {
+    let (senders, mut started) = tokio::sync::mpsc::unbounded_channel();
+    let users = Origin::new(move |seen| {
+        let (sender, streaming) = crate::support::streamed(&[]);
+        let is_write = seen.method == "PUT";
+        if is_write {
+            senders.send(sender).unwrap();
+        }
+        async move { if is_write { streaming } else { reply(200, &[], seen.number.to_string()) } }
+    })
+    .await;
+    let sidecar = Sidecar::calling(&users, "cache: { ttl: 1h }").await;
+    let write = sidecar.call("/a").method("PUT").open().await;
+    assert_eq!(sidecar.call("/a").text().await, "2");
+
+    drop(started.recv().await);
+    crate::support::Answer::read(write).await.unwrap();
+
+    assert_eq!(sidecar.call("/a").text().await, "3");
+}

@@ -233,3 +233,46 @@ async fn a_post_that_the_app_has_read_is_never_sent_again() {
         }
     }
 }
+
+/// curl, among others, takes a reset with `NO_ERROR` for the end of a whole answer.
+#[tokio::test]
+async fn a_cut_answer_is_never_reset_with_no_error() {
+    let mut app = H2Server::new().await;
+    let ways = Ways::to(&app).await;
+    for way in ways.proxied() {
+        for is_goaway in [false, true] {
+            let response = H2Client::connect(way).await.get("/").await;
+            let (_request, mut respond) = app.accept().await;
+            let mut download = respond.send_response(ok(), false).unwrap();
+            download.send_data(Bytes::from("Hel"), false).unwrap();
+            let mut body = in_time("response", response).await.unwrap().into_body();
+            in_time("data", body.data()).await.unwrap().unwrap();
+
+            if is_goaway {
+                app.quit()
+            } else {
+                download.send_reset(Reason::NO_ERROR)
+            }
+
+            let reason = read_to_end(&mut body).await.unwrap_err().reason();
+            assert_eq!(reason, Some(Reason::INTERNAL_ERROR));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_cut_upload_is_never_reset_with_no_error() {
+    let mut app = H2Server::new().await;
+    let ways = Ways::to(&app).await;
+    for way in ways.proxied() {
+        let (_response, mut upload) = H2Client::connect(way).await.post("/").await;
+        upload.send_data(Bytes::from("Hel"), false).unwrap();
+        let (mut request, _respond) = app.accept().await;
+        in_time("data", request.body_mut().data()).await.unwrap().unwrap();
+
+        upload.send_reset(Reason::NO_ERROR);
+
+        let reason = read_to_end(request.body_mut()).await.unwrap_err().reason();
+        assert_ne!(reason, Some(Reason::NO_ERROR));
+    }
+}

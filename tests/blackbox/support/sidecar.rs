@@ -13,8 +13,10 @@ use tempfile::TempDir;
 
 use super::{Call, eventually};
 
+/// `NEARSIDE_BINARY` names another build, to show that a new test fails on an older one.
 pub fn nearside() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_nearside"))
+    let built = env!("CARGO_BIN_EXE_nearside").into();
+    Command::new(std::env::var_os("NEARSIDE_BINARY").unwrap_or(built))
 }
 
 pub struct Sidecar {

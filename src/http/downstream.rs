@@ -1,0 +1,71 @@
+//! The connection that a request came on.
+
+use std::any::Any;
+use std::cell::{OnceCell, RefCell};
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use http::HeaderMap;
+use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
+
+use super::Origin;
+use crate::config::{Address, Peer};
+
+/// With these schemes a server remembers the login for the connection, and later requests on that
+/// connection carry no credentials.
+const CONNECTION_BOUND_SCHEMES: [&str; 4] = ["NTLM", "Negotiate", "Nego2", "Kerberos"];
+/// A connection that has logged in to this many origins counts as logged in to all.
+const MAX_LOGINS: usize = 16;
+
+/// A caller's connection. Each of its requests holds a handle on it.
+pub struct Downstream {
+    address: IpAddr,
+    identity: Option<String>,
+    /// The origins that have been sent a connection-bound login: a service, and its address.
+    logins: RefCell<Vec<(Box<str>, Option<Address>)>>,
+    private_pools: OnceCell<Rc<dyn Any>>,
+}
+
+impl Downstream {
+    pub fn new(address: IpAddr, identity: Option<String>) -> Self {
+        Self { address, identity, logins: RefCell::default(), private_pools: OnceCell::new() }
+    }
+
+    pub fn peer(&self) -> Peer<'_> {
+        Peer { address: self.address, identity: self.identity.as_deref() }
+    }
+
+    /// Says whether `origin` may know the caller by this connection: this request or an earlier
+    /// one has logged in to it with a connection-bound scheme.
+    pub fn track_login(&self, origin: Origin<'_>, request: &HeaderMap) -> bool {
+        let mut logins = self.logins.borrow_mut();
+        let is_known = |(service, address): &(Box<str>, Option<Address>)| {
+            **service == *origin.service && address.as_ref() == origin.address
+        };
+        if logins.len() == MAX_LOGINS || logins.iter().any(is_known) {
+            return true;
+        }
+        let is_login = has_connection_bound_login(request);
+        if is_login {
+            logins.push((origin.service.into(), origin.address.cloned()));
+        }
+        is_login
+    }
+
+    /// The upstream connections that only this caller may use, which close with its connection.
+    /// The type is a parameter because it belongs to a layer above this one.
+    pub fn private_pools<T: Any>(&self, create: impl FnOnce() -> T) -> Option<Rc<T>> {
+        Rc::clone(self.private_pools.get_or_init(|| Rc::new(create()))).downcast().ok()
+    }
+}
+
+fn has_connection_bound_login(request: &HeaderMap) -> bool {
+    let is_bound = |credentials: &[u8]| {
+        let scheme = credentials.split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        CONNECTION_BOUND_SCHEMES.iter().any(|bound| scheme.eq_ignore_ascii_case(bound.as_bytes()))
+    };
+    request.iter().any(|(name, value)| {
+        matches!(*name, AUTHORIZATION | PROXY_AUTHORIZATION)
+            && is_bound(value.as_bytes().trim_ascii_start())
+    })
+}

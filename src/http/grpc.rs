@@ -1,0 +1,97 @@
+//! What the sidecar reads of gRPC: its status codes.
+
+use h2::Reason;
+use http::{HeaderMap, HeaderName, StatusCode};
+
+use super::{BodyEnd, BodyError, Response, h2_cause};
+
+pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+
+macro_rules! codes {
+    ($($variant:ident = $name:literal;)*) => {
+        /// A gRPC status code. Its number is its place in the list.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Code { $($variant),* }
+
+        impl Code {
+            pub const ALL: [Self; 17] = [$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+        }
+    };
+}
+
+codes! {
+    Ok = "OK";
+    Cancelled = "CANCELLED";
+    Unknown = "UNKNOWN";
+    InvalidArgument = "INVALID_ARGUMENT";
+    DeadlineExceeded = "DEADLINE_EXCEEDED";
+    NotFound = "NOT_FOUND";
+    AlreadyExists = "ALREADY_EXISTS";
+    PermissionDenied = "PERMISSION_DENIED";
+    ResourceExhausted = "RESOURCE_EXHAUSTED";
+    FailedPrecondition = "FAILED_PRECONDITION";
+    Aborted = "ABORTED";
+    OutOfRange = "OUT_OF_RANGE";
+    Unimplemented = "UNIMPLEMENTED";
+    Internal = "INTERNAL";
+    Unavailable = "UNAVAILABLE";
+    DataLoss = "DATA_LOSS";
+    Unauthenticated = "UNAUTHENTICATED";
+}
+
+impl Code {
+    /// The status that headers or trailers state. Clients read a bad one as `UNKNOWN`.
+    pub fn stated_in(fields: &HeaderMap) -> Option<Self> {
+        let number = fields.get(STATUS)?.to_str().ok().and_then(|text| text.parse::<usize>().ok());
+        Some(number.and_then(|number| Self::ALL.get(number)).copied().unwrap_or(Self::Unknown))
+    }
+
+    /// What a client makes of a response's head. `None` if the status is still to come.
+    pub fn of_head(response: &Response) -> Option<Self> {
+        Self::stated_in(response.headers()).or_else(|| match response.status() {
+            StatusCode::OK => response.body().is_empty().then_some(Self::Unknown),
+            other => Some(Self::of_http_status(other)),
+        })
+    }
+
+    /// What a client makes of the end of a response's body.
+    pub fn of_end(end: &BodyEnd<'_>) -> Self {
+        match end {
+            BodyEnd::Complete(trailers) => Self::stated_in(trailers).unwrap_or(Self::Unknown),
+            BodyEnd::Failed(error) => reset_code(error).map_or(Self::Unavailable, Self::of_reset),
+            BodyEnd::Dropped => Self::Cancelled,
+        }
+    }
+
+    /// As gRPC's protocol over HTTP/2 maps the code of an `RST_STREAM`.
+    pub fn of_reset(reason: Reason) -> Self {
+        match reason {
+            Reason::REFUSED_STREAM => Self::Unavailable,
+            Reason::CANCEL => Self::Cancelled,
+            Reason::ENHANCE_YOUR_CALM => Self::ResourceExhausted,
+            Reason::INADEQUATE_SECURITY => Self::PermissionDenied,
+            _ => Self::Internal,
+        }
+    }
+
+    /// As gRPC's clients map an answer that has no gRPC status.
+    fn of_http_status(status: StatusCode) -> Self {
+        match status.as_u16() {
+            400 => Self::Internal,
+            401 => Self::Unauthenticated,
+            403 => Self::PermissionDenied,
+            404 => Self::Unimplemented,
+            429 | 502..=504 => Self::Unavailable,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+/// `None` if the stream was not reset, but lost with its connection.
+pub fn reset_code(error: &BodyError) -> Option<Reason> {
+    h2_cause(&**error)?.reason()
+}
