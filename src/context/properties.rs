@@ -5,7 +5,7 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
-use super::fact::Fact;
+use super::fact::{Fact, wall_time};
 use super::header::Codec;
 use super::knowledge::Knowledge;
 use super::seal::Keyring;
@@ -16,6 +16,7 @@ use crate::http::properties::as_headers;
 use crate::http::trace::{SpanContext, TRACEPARENT, TRACESTATE};
 
 const KEY: &[u8] = &[7; 32];
+const STRANGERS_KEY: &[u8] = &[8; 32];
 const MAX_HEADER: usize = 1024;
 
 /// From a stranger nothing opens. From a sidecar, a fact is an answer that frames itself rightly.
@@ -27,8 +28,11 @@ pub fn context_header(input: &[u8]) {
         max_header: Size(MAX_HEADER as u64),
     });
     let mut knowledge = Knowledge::default();
-    assert!(!codec.read_into(&mut knowledge, &as_headers(input, &[NEARSIDE_CONTEXT])));
-    assert_eq!(knowledge.current(0).count(), 0);
+    let stranger = Keyring::new([STRANGERS_KEY].into_iter()).seal(input).unwrap_or_default();
+    for forged in [input, &stranger] {
+        assert!(!codec.read_into(&mut knowledge, &as_headers(forged, &[NEARSIDE_CONTEXT])));
+        assert_eq!(knowledge.current(wall_time()).count(), 0);
+    }
 
     let sealed = Keyring::new([KEY].into_iter()).seal(input).unwrap_or_default();
     codec.read_into(&mut knowledge, &as_headers(&sealed, &[NEARSIDE_CONTEXT]));

@@ -29,7 +29,18 @@ async fn a_ttl_of_milliseconds_runs_out() {
     let users = Origin::counting(&[]).await;
     let sidecar = Sidecar::calling(&users, "cache: { ttl: 20ms }").await;
 
-    eventually("a third fetch", async || sidecar.call("/a").text().await == "3").await;
+    // On a busy machine any one pair of calls may be more than 20 ms apart.
+    eventually("a hit", async || {
+        sidecar.call("/a").await;
+        sidecar.call("/a").await.header("cache-status") == "nearside; hit"
+    })
+    .await;
+    let fetches = users.calls();
+    eventually("two more fetches", async || {
+        sidecar.call("/a").await;
+        users.calls() >= fetches + 2
+    })
+    .await;
 }
 
 #[tokio::test]
