@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ConstantBuilder};
 use redis::aio::PubSub;
 use redis::{Client, FromRedisValue, RedisError, RedisResult, Script, ScriptInvocation};
 use tokio::sync::{Notify, watch};
@@ -23,7 +24,9 @@ const FORMAT: u32 = 1;
 /// Redis counts as away when an answer takes longer.
 pub const PATIENCE: Duration = Duration::from_secs(1);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
-const RECONNECT_MILLIS: std::ops::Range<u64> = 250..750;
+/// The jitter adds up to as much again, so that sidecars do not all come back at once.
+const BACKOFF: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(350)).with_jitter().without_max_times();
 
 /// Tells this sidecar from all others.
 pub static THIS_SIDECAR: LazyLock<String> =
@@ -87,7 +90,7 @@ impl Link {
 async fn stay_connected(config: config::Cluster, current: watch::Sender<Option<Rc<Session>>>) {
     static THROTTLE: Throttle = Throttle::new();
     let (up, commands) = (METRICS.redis_up.series(&[]), METRICS.redis_commands.series(&[]));
-    loop {
+    for pause in BACKOFF.build() {
         up.set(0);
         let error = match Session::open(&config, Arc::clone(&commands)).await {
             Ok(session) => {
@@ -105,7 +108,7 @@ async fn stay_connected(config: config::Cluster, current: watch::Sender<Option<R
         if let Some(left_out) = THROTTLE.admit(Instant::now()) {
             tracing::warn!(redis = %config.redis, %error, left_out, "Redis is away");
         }
-        sleep(Duration::from_millis(rand::random_range(RECONNECT_MILLIS))).await;
+        sleep(pause).await;
     }
 }
 

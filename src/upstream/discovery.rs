@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::future::join_all;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
@@ -22,6 +23,10 @@ use crate::telemetry::log::Throttle;
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
 const LONGEST_TTL: Duration = Duration::from_mins(5);
 const LONGEST_PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(SHORTEST_TTL)
+    .with_max_delay(LONGEST_PAUSE_AFTER_FAILURE)
+    .without_max_times();
 
 /// Builds its resolver when the first name needs one.
 pub struct Discovery {
@@ -103,7 +108,7 @@ impl Follower {
         let Some(Address::Name(host, port)) = self.names.get(at) else { return };
         let [succeeded, failed] =
             ["ok", "failed"].map(|result| METRICS.dns_lookups.series(&[("result", result)]));
-        let mut pause = Duration::ZERO;
+        let mut backoff = BACKOFF.build();
         loop {
             match self.resolver.lookup_ip(&**host).await {
                 Ok(lookup) => {
@@ -114,7 +119,7 @@ impl Follower {
                     );
                     let ttl =
                         lookup.valid_until().saturating_duration_since(Instant::now().into_std());
-                    pause = Duration::ZERO;
+                    backoff = BACKOFF.build();
                     sleep(ttl.clamp(SHORTEST_TTL, LONGEST_TTL)).await;
                 }
                 Err(error) => {
@@ -123,8 +128,7 @@ impl Follower {
                     if let Some(left_out) = THROTTLE.admit(Instant::now()) {
                         tracing::warn!(name = &**host, %error, left_out, "a lookup failed; the last endpoints stay");
                     }
-                    pause = (pause + SHORTEST_TTL).min(LONGEST_PAUSE_AFTER_FAILURE);
-                    sleep(pause).await;
+                    sleep(backoff.next().unwrap_or(LONGEST_PAUSE_AFTER_FAILURE)).await;
                 }
             }
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use rcgen::{CertificateParams, KeyPair};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
@@ -20,8 +21,13 @@ use crate::telemetry::log::Throttle;
 use crate::telemetry::{Gauge, METRICS};
 
 const PATIENCE: Duration = Duration::from_secs(3);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// The jitter adds up to as much again.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(25))
+    .with_max_delay(Duration::from_secs(1))
+    .with_jitter()
+    .without_max_times();
 /// After this long with no word, Kubernetes knows better than this sidecar where the pods are.
 const ENDPOINTS_GO_STALE: Duration = Duration::from_secs(15);
 /// One failure is only a replica that has gone.
@@ -35,6 +41,7 @@ pub struct Follower {
     knowledge: Option<Knowledge>,
     waiting: Vec<oneshot::Sender<()>>,
     failures: u32,
+    backoff: ExponentialBackoff,
     next_try: Instant,
     last_heard: Instant,
     /// Whether the config last given had stale endpoints left out, if there was one.
@@ -55,6 +62,7 @@ impl Follower {
             knowledge,
             waiting: Vec::new(),
             failures: 0,
+            backoff: BACKOFF.build(),
             next_try: Instant::now(),
             last_heard: Instant::now(),
             was_stale: None,
@@ -152,11 +160,10 @@ impl Follower {
                 if self.failures >= FAILURES_OF_AN_OUTAGE {
                     tracing::info!("the control plane answers again");
                 }
-                (self.failures, self.last_heard) = (0, now);
+                (self.failures, self.backoff, self.last_heard) = (0, BACKOFF.build(), now);
             }
             Err(error) => {
-                let pause = (FIRST_PAUSE * (1 << self.failures.min(8))).min(LONGEST_PAUSE);
-                self.next_try = now + pause.mul_f64(rand::random_range(0.5..1.0));
+                self.next_try = now + self.backoff.next().unwrap_or(LONGEST_PAUSE);
                 self.failures = self.failures.saturating_add(1);
                 if self.failures >= FAILURES_OF_AN_OUTAGE && THROTTLE.admit(now).is_some() {
                     tracing::warn!(%error, "cannot reach the control plane");
