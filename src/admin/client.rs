@@ -1,18 +1,16 @@
 //! Talks to a running sidecar's admin port.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::HOST;
+use bytes::Bytes;
 use http::{Method, StatusCode};
-use http_body_util::{BodyExt, Limited};
 use serde::de::DeserializeOwned;
-use tokio::time::Instant;
+use tokio::time::timeout;
 
 use super::INTENT;
 use crate::config::Address;
-use crate::http::{Body, Request};
-use crate::upstream::{Client, Destination};
+use crate::http::ProxyError;
+use crate::http::remote::{self, Remote, RemoteConnector};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 32 << 20;
@@ -33,39 +31,34 @@ pub enum AdminError {
 
 /// Asks for a change, and reads the JSON that comes back.
 pub async fn post<T: DeserializeOwned>(admin: &Address, target: &str) -> Result<T, AdminError> {
-    ask(admin, Method::POST, target, None).await
+    ask(admin, Method::POST, target, Duration::MAX).await
 }
 
 pub async fn get<T: DeserializeOwned>(admin: &Address, target: &str) -> Result<T, AdminError> {
-    ask(admin, Method::GET, target, Some(PATIENCE)).await
+    ask(admin, Method::GET, target, PATIENCE).await
 }
 
 async fn ask<T: DeserializeOwned>(
     admin: &Address,
     method: Method,
     target: &str,
-    patience: Option<Duration>,
+    patience: Duration,
 ) -> Result<T, AdminError> {
     let unexpected = |why: &dyn ToString| AdminError::Unexpected(admin.clone(), why.to_string());
+    let unreachable =
+        |why: ProxyError| AdminError::Unreachable(admin.clone(), why.name().replace('_', " "));
     let request = http::Request::builder()
         .method(method)
-        .uri(target)
-        .header(HOST, "localhost")
+        .uri(format!("http://localhost{target}"))
         .header(INTENT, "1");
-    let request = request.body(Body::Empty).map_err(|error| unexpected(&error))?;
-    let response = Client::new(Arc::default())
-        .send(
-            &Destination::Asked(admin.clone(), Arc::default()),
-            patience,
-            Request::new(request),
-            Instant::now(),
-        )
+    let request = request.body(Bytes::new()).map_err(|error| unexpected(&error))?;
+    let sidecar = Remote::new(RemoteConnector::new(admin.clone()));
+    let response = timeout(patience, sidecar.send(request))
         .await
-        .map_err(|problem| {
-            AdminError::Unreachable(admin.clone(), problem.error().name().replace('_', " "))
-        })?;
+        .map_err(|_| unreachable(ProxyError::ResponseTimeout))?
+        .map_err(|error| unreachable(error.problem().error()))?;
     let status = response.status();
-    let body = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await;
+    let body = remote::read_body(response.into_body(), MAX_ANSWER_BYTES).await;
     let body = body.map_err(|error| unexpected(&error))?.to_bytes();
     if status == StatusCode::BAD_REQUEST
         && let Ok(Refusal { detail }) = serde_json::from_slice(&body)

@@ -4,19 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use backon::{BackoffBuilder, ExponentialBuilder};
+use bytes::Bytes;
+use http::header::USER_AGENT;
 use jsonwebtoken::jwk::Jwk;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
+use tower::BoxError;
 
-use crate::config::{Jwks, Jwt};
-use crate::http::remote::{Remote, RemoteError};
+use crate::config::{Jwks, Jwt, Url};
+use crate::http::remote::{OWN_USER_AGENT, Remote, RemoteConnector};
 use crate::net::Task;
 use crate::telemetry::METRICS;
 
+const MAX_ANSWER_BYTES: usize = 1 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 /// Tokens with made-up key ids cannot make the sidecar ask more often.
 const MIN_PAUSE: Duration = Duration::from_secs(1);
-const RETRY_AFTER: Duration = Duration::from_secs(5);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(MIN_PAUSE)
+    .with_max_delay(Duration::from_secs(5))
+    .without_max_times();
 /// The longest that a token with an unknown key waits for a fetch.
 const MAX_WAIT: Duration = Duration::from_secs(2);
 
@@ -49,8 +57,13 @@ impl Keys {
                 None
             }
             Jwks::Url(url) => {
-                let remote = Remote { ca: jwt.ca.clone(), ..Remote::at(url.clone()) };
-                Some(Task::spawn(follow(Arc::clone(&shared), remote, jwt.refresh.0)))
+                let connector = RemoteConnector::for_url(url, jwt.ca.clone(), None);
+                Some(Task::spawn(follow(
+                    Arc::clone(&shared),
+                    url.clone(),
+                    connector,
+                    jwt.refresh.0,
+                )))
             }
         };
         Self { shared, follower }
@@ -82,34 +95,40 @@ impl Shared {
     }
 }
 
-async fn follow(shared: Arc<Shared>, remote: Remote, every: Duration) {
+async fn follow(shared: Arc<Shared>, url: Url, connector: RemoteConnector, every: Duration) {
     let count = |result| METRICS.jwks_fetches.series(&[("result", result)]);
     let (succeeded, failed) = (count("ok"), count("failed"));
+    let mut backoff = BACKOFF.build();
     loop {
-        let fetched =
-            timeout(FETCH_TIMEOUT, fetch(&remote)).await.unwrap_or_else(|late| Err(late.into()));
+        let fetched = timeout(FETCH_TIMEOUT, fetch(&url, &connector))
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
         let (has_failed, was_down) = (fetched.is_err(), *shared.fetched.borrow());
         match fetched {
-            Ok(keys) => shared.replace(keys),
+            Ok(keys) => {
+                shared.replace(keys);
+                backoff = BACKOFF.build();
+            }
             Err(error) if !was_down => {
-                tracing::warn!(url = %remote.url, %error, "cannot fetch the JWKS; the last keys stay");
+                tracing::warn!(%url, %error, "cannot fetch the JWKS; the last keys stay");
             }
             Err(_) => {}
         }
         if has_failed { &failed } else { &succeeded }.inc();
         shared.fetched.send_replace(has_failed);
         sleep(MIN_PAUSE).await;
-        let pause = if has_failed { RETRY_AFTER.min(every) } else { every };
+        let pause = if has_failed { backoff.next().unwrap_or(every).min(every) } else { every };
         let _ = timeout(pause.saturating_sub(MIN_PAUSE), shared.wanted.notified()).await;
     }
 }
 
-async fn fetch(remote: &Remote) -> Result<Vec<Jwk>, RemoteError> {
-    let target = remote.url.uri.path_and_query().map_or("/", |target| target.as_str());
-    let request = http::Request::get(target).body(http_body_util::Full::default())?;
-    let answer = remote.send(&mut remote.connect().await?, request).await?;
-    if !answer.status.is_success() {
-        return Err(format!("the server answered {}", answer.status).into());
+async fn fetch(url: &Url, connector: &RemoteConnector) -> Result<Vec<Jwk>, BoxError> {
+    let request = http::Request::get(&url.uri).header(USER_AGENT, OWN_USER_AGENT);
+    // Fetches are rare, so no connection is kept between them.
+    let issuer = Remote::new(connector.clone());
+    let answer = issuer.fetch(request.body(Bytes::new())?, MAX_ANSWER_BYTES).await?;
+    if !answer.status().is_success() {
+        return Err(format!("the server answered {}", answer.status()).into());
     }
-    Ok(Jwks::keys_in(&answer.body).map_err(|fault| fault.cause)?)
+    Ok(Jwks::keys_in(answer.body()).map_err(|fault| fault.cause)?)
 }

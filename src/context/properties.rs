@@ -13,7 +13,7 @@ use super::{deadline, trace};
 use crate::config::{self, KeySource, List, Secret, Size};
 use crate::http::fields::{self, NEARSIDE_CONTEXT, NEARSIDE_DEADLINE};
 use crate::http::properties::as_headers;
-use crate::http::trace::{SpanContext, TRACEPARENT, TRACESTATE};
+use crate::http::trace::{TRACEPARENT, TRACESTATE, extract, inject};
 
 const KEY: &[u8] = &[7; 32];
 const STRANGERS_KEY: &[u8] = &[8; 32];
@@ -65,10 +65,10 @@ pub fn trace_headers(input: &[u8]) {
     let mut headers = as_headers(input, &names);
     let now = Instant::now();
     assert!(deadline::stated(&headers, now).is_none_or(|deadline| deadline >= now));
-    let parent = SpanContext::of(&headers);
-    if let Some(parent) = parent {
+    let parent = extract(&headers);
+    if let Some(parent) = &parent {
         let mut written = HeaderMap::new();
-        parent.put_in(&mut written);
+        inject(parent, &mut written);
         assert_eq!(
             written[TRACEPARENT].as_bytes()[2..],
             headers[TRACEPARENT].as_bytes().trim_ascii()[2..55]
@@ -76,7 +76,7 @@ pub fn trace_headers(input: &[u8]) {
     }
 
     trace::enter(&mut headers, Some(7));
-    assert!(SpanContext::of(&headers).is_some_and(|own| parent.is_none_or(|parent| parent == own)));
+    assert!(extract(&headers).is_some_and(|own| parent.is_none_or(|parent| parent == own)));
     assert!(
         headers[TRACESTATE].len() <= 512 && fields::members(&headers, &TRACESTATE).count() <= 32
     );

@@ -4,14 +4,14 @@ use http::{HeaderMap, HeaderValue};
 
 use super::scope::Token;
 use crate::http::fields;
-use crate::http::trace::{self, OWN_KEY, SpanContext, TRACESTATE};
+use crate::http::trace::{self, OWN_KEY, TRACESTATE};
 
 /// Gives a request a valid trace, with `token` in place of any that it came with.
 pub fn enter(headers: &mut HeaderMap, token: Option<Token>) {
-    let is_traced = SpanContext::of(headers).is_some();
+    let is_traced = trace::extract(headers).is_some();
     if !is_traced {
         // Sampled, since an app's library would follow a "no" and stop tracing altogether.
-        SpanContext::root(true).put_in(headers);
+        trace::inject(&trace::root(true), headers);
     }
     let own = token.map(|token| {
         let mut member = [0; OWN_KEY.len() + 32];
@@ -78,7 +78,7 @@ mod tests {
         {
             let (parent, state) = entered(parents, "a=1");
             assert!(
-                SpanContext::of(&from_lines(&[&format!("traceparent: {parent}")])).is_some()
+                trace::extract(&from_lines(&[&format!("traceparent: {parent}")])).is_some()
                     && !parent.contains("0af76519"),
                 "{parents:?}"
             );

@@ -16,13 +16,13 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep_until};
 
+use super::client::DemoClient;
 use super::load::fetch_from;
 use super::{DemoError, data};
 use crate::config::{Address, Listen};
 use crate::http::server::{self, Handler};
 use crate::http::{Body, Request, Response};
 use crate::net::{self, Connections, Stream};
-use crate::upstream::Client;
 
 /// What `users` and `customers` can each serve when their capacity is limited.
 pub const LOOKUPS_A_SECOND: u32 = 1000;
@@ -61,7 +61,7 @@ struct Service {
     inside_calls: Arc<AtomicU64>,
     /// With none, it calls the others by name.
     routes: Option<Arc<OnceLock<Routes>>>,
-    client: Client,
+    client: DemoClient,
     database_free_at: Cell<Instant>,
 }
 
@@ -133,7 +133,7 @@ impl Service {
         inside_calls: Arc<AtomicU64>,
         routes: Option<Arc<OnceLock<Routes>>>,
     ) -> Self {
-        let (client, database_free_at) = (Client::new(Arc::default()), Instant::now().into());
+        let (client, database_free_at) = (DemoClient::default(), Instant::now().into());
         Self { name, capacity, inside_calls, routes, client, database_free_at }
     }
 

@@ -2,25 +2,21 @@
 
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 use http::header::HOST;
 use http::request::Builder;
-use http_body_util::BodyExt;
 use serde::Serialize;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use super::client::DemoClient;
 use super::system::System;
 use super::{DemoError, data};
 use crate::config::Address;
-use crate::http::{Body, Request};
-use crate::upstream::{Client, Destination};
 
 pub const CONNECTIONS: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Serialize)]
 pub struct Figures {
@@ -52,21 +48,20 @@ impl Reply {
     }
 }
 
-pub async fn fetch(client: &Client, to: SocketAddr, request: Builder) -> Result<Reply, DemoError> {
+pub async fn fetch(
+    client: &DemoClient,
+    to: SocketAddr,
+    request: Builder,
+) -> Result<Reply, DemoError> {
     fetch_from(client, Address::Ip(to), request).await
 }
 
 pub async fn fetch_from(
-    client: &Client,
+    client: &DemoClient,
     to: Address,
     request: Builder,
 ) -> Result<Reply, DemoError> {
-    let failed = |why: &dyn ToString| DemoError::Failed(why.to_string());
-    let request = Request::new(request.body(Body::Empty).map_err(|error| failed(&error))?);
-    let destination = Destination::App(to);
-    let response = client.send(&destination, Some(PATIENCE), request, Instant::now()).await;
-    let (head, body) = response.map_err(|problem| failed(&problem.detail()))?.into_parts();
-    let body = body.collect().await.map_err(|error| failed(&error))?.to_bytes();
+    let (head, body) = client.fetch(to, request).await?.into_parts();
     Ok(Reply { status: head.status, body: String::from_utf8_lossy(&body).into_owned() })
 }
 
@@ -88,7 +83,7 @@ pub async fn in_parallel<T: 'static, F: Future<Output = Result<Vec<T>, DemoError
 }
 
 pub async fn measure(system: &System, duration: Duration) -> Result<Figures, DemoError> {
-    let client = Rc::new(Client::new(Arc::default()));
+    let client = Rc::new(DemoClient::default());
     // Warm: every user has been seen, and every connection is open.
     drive(&client, system.entrance, Instant::now(), data::USERS.div_ceil(CONNECTIONS)).await?;
 
@@ -112,7 +107,7 @@ pub async fn measure(system: &System, duration: Duration) -> Result<Figures, Dem
 
 /// Each connection asks for dashboards, one after another, until `end` and `at_least` times.
 async fn drive(
-    client: &Rc<Client>,
+    client: &Rc<DemoClient>,
     api: SocketAddr,
     end: Instant,
     at_least: usize,

@@ -2,6 +2,7 @@
 
 mod apps;
 mod child;
+mod client;
 mod data;
 mod events;
 mod load;

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
@@ -10,12 +9,12 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use super::child::Sidecar;
+use super::client::DemoClient;
 use super::load::{fetch, in_parallel, request};
 use super::system::System;
 use super::{DemoError, data};
 use crate::admin::{self, Drained};
 use crate::config::Address;
-use crate::upstream::Client;
 
 pub const LIMIT: &str = "100/s";
 
@@ -44,8 +43,8 @@ pub struct Drain {
     pub lost: usize,
 }
 
-fn client() -> Rc<Client> {
-    Rc::new(Client::new(Arc::default()))
+fn client() -> Rc<DemoClient> {
+    Rc::default()
 }
 
 /// Two traces to look at: the first request fills the caches, and the second finds them full.

@@ -56,13 +56,3 @@ pub const MAX_BUFFER_BYTES: u32 = 256 << 10;
 pub const MAX_STREAMS: u32 = 1024;
 /// Room for every stream's window, so that stalled streams cannot starve the others.
 pub const CONNECTION_WINDOW: u32 = 2 * MAX_STREAMS * MAX_BUFFER_BYTES;
-
-/// Runs hyper's own tasks on the thread that made them.
-#[derive(Clone, Copy)]
-pub struct LocalExecutor;
-
-impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
-    fn execute(&self, task: F) {
-        tokio::task::spawn_local(task);
-    }
-}

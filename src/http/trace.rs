@@ -1,6 +1,13 @@
-//! W3C Trace Context, level 2.
+//! W3C Trace Context, level 2, read into and written from OpenTelemetry's `SpanContext`.
+//!
+//! The SDK's `TraceContextPropagator` cannot do this job. It accepts a repeated `traceparent` and
+//! ids of the wrong length, clears level 2's random flag, drops a whole `tracestate` for one bad
+//! member, and allocates several times for each request. So `tracestate` stays in the headers, and
+//! a `SpanContext` here never holds it.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
+pub use opentelemetry::trace::SpanContext;
+use opentelemetry::trace::{TraceFlags, TraceId, TraceState};
 
 use super::fields;
 
@@ -8,63 +15,55 @@ pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 pub const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 /// Starts the member of `tracestate` that holds a scope's token.
 pub const OWN_KEY: &str = "nearside=";
-const SAMPLED: u8 = 1;
 /// Kept when it arrives, and never set: some libraries take a header with both flags for invalid.
-const RANDOM: u8 = 2;
+const RANDOM: TraceFlags = TraceFlags::new(2);
 const MAX_MEMBERS: usize = 32;
 /// Libraries drop a longer `tracestate` whole.
 const MAX_STATE_BYTES: usize = 512;
 
-/// A span's place in a trace, as `traceparent` gives it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct SpanContext {
-    pub trace: u128,
-    pub span: u64,
-    pub flags: u8,
+/// The first span of a new trace.
+pub fn root(is_sampled: bool) -> SpanContext {
+    new_span(rand::random::<u128>().max(1).into(), TraceFlags::default().with_sampled(is_sampled))
 }
 
-impl SpanContext {
-    pub fn root(is_sampled: bool) -> Self {
-        Self { trace: rand::random::<u128>().max(1), span: 0, flags: 0 }.child(is_sampled)
-    }
+pub fn child(parent: &SpanContext, is_sampled: bool) -> SpanContext {
+    new_span(parent.trace_id(), (parent.trace_flags() & RANDOM).with_sampled(is_sampled))
+}
 
-    /// The same, without flags that this version does not know.
-    pub fn with_known_flags(self) -> Self {
-        Self { flags: self.flags & (SAMPLED | RANDOM), ..self }
-    }
+fn new_span(trace: TraceId, flags: TraceFlags) -> SpanContext {
+    SpanContext::new(trace, rand::random::<u64>().max(1).into(), flags, false, TraceState::NONE)
+}
 
-    pub fn child(self, is_sampled: bool) -> Self {
-        let flags = self.flags & RANDOM | if is_sampled { SAMPLED } else { 0 };
-        Self { span: rand::random::<u64>().max(1), flags, ..self }
-    }
+/// The same span, without flags that this version does not know.
+pub fn with_known_flags(span: &SpanContext) -> SpanContext {
+    let flags = span.trace_flags() & (TraceFlags::SAMPLED | RANDOM);
+    SpanContext::new(span.trace_id(), span.span_id(), flags, span.is_remote(), TraceState::NONE)
+}
 
-    /// `None` unless there is exactly one `traceparent`, and it is valid.
-    pub fn of(headers: &HeaderMap) -> Option<Self> {
-        let mut lines = headers.get_all(TRACEPARENT).into_iter();
-        let text = lines.next().filter(|_| lines.next().is_none())?.as_bytes().trim_ascii();
-        let (known, more) = text.split_first_chunk::<55>()?;
-        let hex = |digits: std::ops::Range<usize>| read_hex(&known[digits]);
-        let trace = u128::from(hex(3..19)?) << 64 | u128::from(hex(19..35)?);
-        let (version, span, flags) = (hex(0..2)?, hex(36..52)?, hex(53..55)?.try_into().ok()?);
-        // A later version may add parts.
-        let ends_well = more.is_empty() || (version != 0 && more.starts_with(b"-"));
-        let has_dashes = [2, 35, 52].iter().all(|&at| known[at] == b'-');
-        let is_valid = has_dashes && ends_well && version != 0xff && trace != 0 && span != 0;
-        is_valid.then_some(Self { trace, span, flags })
-    }
+/// `None` unless there is exactly one `traceparent`, and it is valid.
+pub fn extract(headers: &HeaderMap) -> Option<SpanContext> {
+    let mut lines = headers.get_all(TRACEPARENT).into_iter();
+    let text = lines.next().filter(|_| lines.next().is_none())?.as_bytes().trim_ascii();
+    let (known, more) = text.split_first_chunk::<55>()?;
+    let hex = |digits: std::ops::Range<usize>| read_hex(&known[digits]);
+    let trace = u128::from(hex(3..19)?) << 64 | u128::from(hex(19..35)?);
+    let (version, span) = (hex(0..2)?, hex(36..52)?);
+    let flags = TraceFlags::new(hex(53..55)?.try_into().ok()?);
+    // A later version may add parts.
+    let ends_well = more.is_empty() || (version != 0 && more.starts_with(b"-"));
+    let has_dashes = [2, 35, 52].iter().all(|&at| known[at] == b'-');
+    let parent = SpanContext::new(trace.into(), span.into(), flags, true, TraceState::NONE);
+    (has_dashes && ends_well && version != 0xff && parent.is_valid()).then_some(parent)
+}
 
-    pub fn is_sampled(self) -> bool {
-        self.flags & SAMPLED != 0
-    }
-
-    pub fn put_in(self, headers: &mut HeaderMap) {
-        let mut text = [b'-'; 55];
-        write_hex(&mut text[..2], &[0]);
-        write_hex(&mut text[3..35], &self.trace.to_be_bytes());
-        write_hex(&mut text[36..52], &self.span.to_be_bytes());
-        write_hex(&mut text[53..], &[self.flags]);
-        fields::set(headers, TRACEPARENT, HeaderValue::from_bytes(&text).ok());
-    }
+/// Sets `traceparent`.
+pub fn inject(span: &SpanContext, headers: &mut HeaderMap) {
+    let mut text = [b'-'; 55];
+    write_hex(&mut text[..2], &[0]);
+    write_hex(&mut text[3..35], &span.trace_id().to_bytes());
+    write_hex(&mut text[36..52], &span.span_id().to_bytes());
+    write_hex(&mut text[53..], &[span.trace_flags().to_u8()]);
+    fields::set(headers, TRACEPARENT, HeaderValue::from_bytes(&text).ok());
 }
 
 fn read_hex(text: &[u8]) -> Option<u64> {

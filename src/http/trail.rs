@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::trace::SpanContext;
+use super::trace::{self, SpanContext};
 
 /// OpenTelemetry's usual limit.
 pub const MAX_LINKS: usize = 128;
@@ -47,9 +47,12 @@ impl Trail {
 
     /// For one call that serves all of these.
     pub fn shared_by(served: &[Arc<Self>]) -> Option<Arc<Self>> {
-        let first = served.first()?.context;
-        let shared =
-            Self { context: first.child(true), on_behalf_of: Some(first), notes: Mutex::default() };
+        let first = &served.first()?.context;
+        let shared = Self {
+            context: trace::child(first, true),
+            on_behalf_of: Some(first.clone()),
+            notes: Mutex::default(),
+        };
         for one in served {
             shared.link_with(one);
         }
@@ -61,7 +64,7 @@ impl Trail {
         for (from, to) in [(self, other), (other, self)] {
             let links = &mut from.notes.lock().links;
             if links.len() < MAX_LINKS {
-                links.push(to.context);
+                links.push(to.context.clone());
             }
         }
     }

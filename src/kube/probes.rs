@@ -2,20 +2,21 @@
 //! where a dead app looks alive and strict TLS refuses a live one.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::{ACCEPT, CONNECTION, CONTENT_TYPE, HOST, LOCATION, TE, USER_AGENT};
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, Version};
-use http_body_util::{BodyExt, Limited};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri};
+use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::KubeError;
 use crate::config::Address;
-use crate::http::{Body, Problem, Request, Response, fields};
+use crate::http::remote::{self, Remote, RemoteConnector};
+use crate::http::{Problem, fields};
 use crate::net::tls::Connector;
-use crate::upstream::{Client, Destination, Terms};
+use crate::net::{Dialer, Reach};
 
 const MAX_REDIRECTS: usize = 10;
 /// A message of two bytes, whose first field is 1.
@@ -53,17 +54,17 @@ impl Probes {
 
 impl Probe {
     pub async fn run(&self, pod: IpAddr, kubelet: &HeaderMap) -> Result<(), KubeError> {
-        let (client, app) = (Client::new(Arc::default()), SocketAddr::new(pod, self.port));
+        let app = SocketAddr::new(pod, self.port);
         let check = async {
             match &self.check {
                 Check::Tcp => {
-                    let connected = client.connect(&Destination::App(Address::Ip(app))).await;
-                    connected.map(drop).map_err(|problem| problem.detail().into())
+                    let connected = Dialer::default().dial(&Address::Ip(app), Reach::App).await;
+                    connected.map(drop).map_err(|error| Problem::from(&error).detail().into())
                 }
                 Check::Http { path, is_tls, headers } => {
-                    get(&client, app, *is_tls, path, &headers_for(app, headers, kubelet)?).await
+                    get(app, *is_tls, path, &headers_for(app, headers, kubelet)?).await
                 }
-                Check::Grpc { service } => check_health(&client, app, service).await,
+                Check::Grpc { service } => check_health(app, service).await,
             }
         };
         timeout(Duration::from_secs(self.seconds.into()), check).await?
@@ -96,7 +97,6 @@ fn headers_for(
 
 /// A redirect is followed within the pod, and one that leaves it counts as success.
 async fn get(
-    client: &Client,
     mut app: SocketAddr,
     mut is_tls: bool,
     path: &str,
@@ -104,9 +104,11 @@ async fn get(
 ) -> Result<(), KubeError> {
     let mut target = format!("/{}", path.strip_prefix('/').unwrap_or(path)).replace(' ', "%20");
     for _ in 0..MAX_REDIRECTS {
-        let mut request = http::Request::get(&target).body(Body::Empty)?;
+        let mut request = Request::get(format!("http://{app}{target}")).body(Bytes::new())?;
         request.headers_mut().clone_from(headers);
-        let response = send(client, app, is_tls, request).await?;
+        let plain = RemoteConnector::new(Address::Ip(app));
+        let connector = if is_tls { plain.with_tls(Connector::unverified) } else { plain };
+        let response = send(connector, request).await?;
         let location = response.headers().get(LOCATION).and_then(|value| value.to_str().ok());
         let location = match (response.status().as_u16(), location) {
             (301..=303 | 307 | 308, Some(location)) => location,
@@ -133,17 +135,16 @@ async fn get(
     Err("the app redirected ten times".into())
 }
 
-async fn check_health(client: &Client, app: SocketAddr, service: &str) -> Result<(), KubeError> {
+async fn check_health(app: SocketAddr, service: &str) -> Result<(), KubeError> {
     let mut message = Vec::new();
     prost::encoding::string::encode(1, &service.to_owned(), &mut message);
     let frame = [&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat();
-    let request = http::Request::post(format!("http://{app}/grpc.health.v1.Health/Check"))
-        .version(Version::HTTP_2)
+    let request = Request::post(format!("http://{app}/grpc.health.v1.Health/Check"))
         .header(CONTENT_TYPE, "application/grpc")
         .header(TE, "trailers")
-        .body(Body::Whole(frame.into()))?;
-    let body = send(client, app, false, request).await?.into_body();
-    let body = Limited::new(body, 4096).collect().await?;
+        .body(frame.into())?;
+    let response = send(RemoteConnector::new(Address::Ip(app)).with_http2(), request).await?;
+    let body = remote::read_body(response.into_body(), 4096).await?;
     let is_ok =
         body.trailers().and_then(|all| all.get("grpc-status")).is_some_and(|code| code == "0");
     if is_ok && body.to_bytes() == GRPC_SERVING {
@@ -154,13 +155,74 @@ async fn check_health(client: &Client, app: SocketAddr, service: &str) -> Result
 }
 
 async fn send(
-    client: &Client,
-    app: SocketAddr,
-    is_tls: bool,
-    request: http::Request<Body>,
-) -> Result<Response, KubeError> {
-    let tls = is_tls.then(Connector::unverified).transpose()?.map(Arc::new);
-    let destination = Destination::Pod(Address::Ip(app), Arc::<Terms>::default(), tls);
-    let response = client.send(&destination, None, Request::new(request), Instant::now()).await;
-    response.map_err(|problem| problem.detail().into())
+    connector: RemoteConnector,
+    request: Request<Bytes>,
+) -> Result<Response<Incoming>, KubeError> {
+    Remote::new(connector).send(request).await.map_err(|error| error.problem().detail().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use http_body_util::{BodyExt, Full};
+    use hyper::service::service_fn;
+    use hyper_util::rt::{TokioExecutor, TokioIo};
+    use hyper_util::server::conn::auto;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    const POD: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+    async fn start_app() -> u16 {
+        let listener = TcpListener::bind((POD, 0)).await.unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let app = service_fn(async |request: Request<Incoming>| {
+            let head = Response::builder();
+            let head = match request.uri().path() {
+                "/moved" => head.status(302).header(LOCATION, "up"),
+                "/round" => head.status(302).header(LOCATION, "/round"),
+                "/up" if !request.headers().contains_key(USER_AGENT) => head,
+                "/grpc.health.v1.Health/Check" => head,
+                _ => head.status(500),
+            };
+            let trailers = async { Some(Ok(fields::from_lines(&["grpc-status: 0"]))) };
+            head.body(Full::new(GRPC_SERVING).with_trailers(trailers))
+        });
+        tokio::spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let server = auto::Builder::new(TokioExecutor::new());
+                tokio::spawn(server.serve_connection(TokioIo::new(socket), app).into_owned());
+            }
+        });
+        port
+    }
+
+    async fn run(port: u16, check: Check) -> String {
+        let probed = Probe { port, seconds: 20, check }.run(POD, &HeaderMap::new()).await;
+        probed.map_or_else(|error| error.to_string(), |()| "ok".into())
+    }
+
+    fn http(path: &str) -> Check {
+        Check::Http { path: path.into(), is_tls: false, headers: Vec::new() }
+    }
+
+    #[tokio::test]
+    async fn each_kind_of_probe_reaches_the_app_and_says_why_it_failed() {
+        let port = start_app().await;
+        assert_eq!(run(port, Check::Tcp).await, "ok");
+        assert_eq!(run(port, Check::Grpc { service: String::new() }).await, "ok");
+        assert_eq!(run(port, http("moved")).await, "ok");
+        assert_eq!(run(port, http("/round")).await, "the app redirected ten times");
+        assert_eq!(run(port, http("/down")).await, "the app answered 500");
+
+        // Bound, so that no other test takes the port, but not listening.
+        let closed = tokio::net::TcpSocket::new_v4().unwrap();
+        closed.bind((POD, 0).into()).unwrap();
+        for check in [Check::Tcp, http("/up")] {
+            let said = run(closed.local_addr().unwrap().port(), check).await;
+            assert_eq!(said, "the upstream refused the connection");
+        }
+    }
 }

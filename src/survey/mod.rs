@@ -23,7 +23,7 @@ use self::shapes::Shapes;
 use self::view::{Forwarding, Step, View};
 use crate::config::{Address, Config, Service};
 use crate::http::reuse::{self, Demand};
-use crate::http::trace::SpanContext;
+use crate::http::trace;
 use crate::http::{Caller, Digest, Fingerprint, Key, Names, Origin, Outcome, Request};
 
 const MAX_STEPS: usize = 4096;
@@ -102,7 +102,8 @@ impl Survey {
             key: call.key,
             lookup,
             place: digest(&(server, uri.path())),
-            trace: SpanContext::of(headers).map(|own| own.trace),
+            trace: trace::extract(headers)
+                .map(|own| u128::from_be_bytes(own.trace_id().to_bytes())),
             has_scope: call.has_scope,
             sent,
         }

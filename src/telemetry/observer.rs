@@ -56,14 +56,15 @@ impl Observer {
     }
 
     pub fn begin(self: &Arc<Self>, request: &mut Request, site: Site<'_>) -> Option<Box<Record>> {
-        let parent = SpanContext::of(request.headers());
+        let parent = trace::extract(request.headers());
         let own = if self.sample.is_some() {
-            Some(self.continue_trace(request, parent, site))
+            Some(self.continue_trace(request, parent.as_ref(), site))
         } else {
-            parent
+            parent.clone()
         };
-        let is_recorded = self.exporter.is_some() && own.is_some_and(SpanContext::is_sampled);
-        request.set_trail(own.filter(|_| is_recorded).map(Trail::new));
+        let is_recorded =
+            self.exporter.is_some() && own.as_ref().is_some_and(SpanContext::is_sampled);
+        request.set_trail(own.as_ref().filter(|_| is_recorded).cloned().map(Trail::new));
         (is_recorded || self.access_log).then(|| Record::new(self, request, site, own, parent))
     }
 
@@ -73,16 +74,16 @@ impl Observer {
         request: &mut Request,
         site: Site<'_>,
     ) -> Option<Box<Record>> {
-        let (own, parent) = request.trail().map(|trail| (trail.context, trail.on_behalf_of))?;
-        parent?;
-        own.put_in(request.headers_mut());
-        Some(Record::new(self, request, site, Some(own), parent))
+        let trail = request.trail()?;
+        let (own, parent) = (trail.context.clone(), trail.on_behalf_of.clone()?);
+        trace::inject(&own, request.headers_mut());
+        Some(Record::new(self, request, site, Some(own), Some(parent)))
     }
 
     fn continue_trace(
         &self,
         request: &mut Request,
-        parent: Option<SpanContext>,
+        parent: Option<&SpanContext>,
         site: Site<'_>,
     ) -> SpanContext {
         let is_believed =
@@ -90,20 +91,20 @@ impl Observer {
         // By chance and not by the trace's id, which a caller can choose.
         let is_chosen = || Some(rand::random::<f64>()) < self.sample;
         let own = match parent {
-            None => SpanContext::root(is_chosen()),
-            Some(parent) if !parent.is_sampled() => parent.with_known_flags(),
-            Some(parent) if !(is_believed() || is_chosen()) => parent.child(false),
+            None => trace::root(is_chosen()),
+            Some(parent) if !parent.is_sampled() => trace::with_known_flags(parent),
+            Some(parent) if !(is_believed() || is_chosen()) => trace::child(parent, false),
             // With no span of its own, it must not become the parent of the next.
-            Some(parent) if self.exporter.is_none() => parent,
-            Some(parent) => parent.child(true),
+            Some(parent) if self.exporter.is_none() => parent.clone(),
+            Some(parent) => trace::child(parent, true),
         };
         // An outside host may have been sent a signature over the headers.
         if site.direction == Direction::Outbound && site.service.is_empty() {
             return own;
         }
         let headers = request.headers_mut();
-        if parent != Some(own) {
-            own.put_in(headers);
+        if parent != Some(&own) {
+            trace::inject(&own, headers);
         }
         // On the way out, trimming a valid state could cost the scope its token.
         if headers.contains_key(TRACESTATE)

@@ -86,8 +86,8 @@ impl Record {
     }
 
     /// For an exemplar, which must lead to a trace that was recorded.
-    pub fn recorded_trace(&self) -> Option<u128> {
-        self.trail.as_ref().map(|trail| trail.context.trace)
+    pub fn recorded_trace(&self) -> Option<opentelemetry::TraceId> {
+        self.trail.as_ref().map(|trail| trail.context.trace_id())
     }
 
     /// It ends with the response's body, or at once for a stream that may never end.
@@ -140,8 +140,8 @@ impl Record {
             cache = self.cache_status,
             error = self.error(),
             detail = self.problem.as_ref().map(Problem::detail),
-            trace_id = self.context.map(|own| format!("{:032x}", own.trace)),
-            span_id = self.context.map(|own| format!("{:016x}", own.span)),
+            trace_id = self.context.as_ref().map(|own| own.trace_id().to_string()),
+            span_id = self.context.as_ref().map(|own| own.span_id().to_string()),
             "request"
         );
     }

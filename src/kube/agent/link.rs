@@ -1,20 +1,21 @@
 //! The connection to the control plane.
 
-use std::cell::RefCell;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, USER_AGENT};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use crate::config::{File, Url};
-use crate::http::remote::{Connection, Remote};
+use crate::http::remote::{OWN_USER_AGENT, Remote, RemoteConnector};
 use crate::kube::KubeError;
 use crate::kube::pod::{CONTROL_PORT, IDENTITY_DIRECTORY, control_host};
+use crate::net::tls::Connector;
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
@@ -22,22 +23,22 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 pub struct Link {
     url: Url,
     /// As last heard. The kubelet can take a minute or two to bring them to the pod's file.
-    roots: Rc<RefCell<String>>,
-    connection: Option<Connection>,
+    roots: Arc<Mutex<String>>,
+    remote: Option<Remote>,
 }
 
 impl Link {
     pub fn new(namespace: &str) -> Result<Self, KubeError> {
         let url = format!("https://{}:{CONTROL_PORT}", control_host(namespace)).parse()?;
-        Ok(Self { url, roots: Rc::default(), connection: None })
+        Ok(Self { url, roots: Arc::default(), remote: None })
     }
 
     pub fn another(&self) -> Self {
-        Self { url: self.url.clone(), roots: Rc::clone(&self.roots), connection: None }
+        Self { url: self.url.clone(), roots: Arc::clone(&self.roots), remote: None }
     }
 
     pub fn trust(&self, roots: &str) {
-        roots.clone_into(&mut self.roots.borrow_mut());
+        roots.clone_into(&mut self.roots.lock());
     }
 
     /// `None` when there is no news. It is safe to cancel.
@@ -51,7 +52,7 @@ impl Link {
         let answer = answer.unwrap_or_else(|_| Err("no answer in time".into()));
         if answer.is_err() {
             // The next connection may reach another replica.
-            self.connection = None;
+            self.remote = None;
         }
         answer
     }
@@ -61,34 +62,38 @@ impl Link {
         path: &str,
         question: &impl Serialize,
     ) -> Result<Option<T>, KubeError> {
-        let read = |name: &str| {
-            let path = Path::new(IDENTITY_DIRECTORY).join(name);
-            std::fs::read_to_string(&path)
-                .map_err(|error| format!("cannot read {}: {error}", path.display()))
-        };
-        let mut remote = Remote::at(self.url.clone());
-        (remote.speaks_http2, remote.max_answer_bytes) = (true, MAX_ANSWER_BYTES);
-        let connection = if let Some(open) = self.connection.take().filter(Connection::is_open) {
-            open
-        } else {
-            let roots = format!("{}\n{}", read("ca.crt")?, self.roots.borrow());
-            remote.ca = Some(File::of("ca.crt", &roots));
-            timeout(CONNECT_PATIENCE, remote.connect())
-                .await
-                .map_err(|_| "no connection in time")??
-        };
-        let request = http::Request::post(path)
-            .header(AUTHORIZATION, format!("Bearer {}", read("token")?.trim()))
+        let remote =
+            self.remote.get_or_insert_with(|| new_remote(&self.url, Arc::clone(&self.roots)));
+        let mut uri = self.url.uri.clone().into_parts();
+        uri.path_and_query = Some(path.parse()?);
+        let request = http::Request::post(uri)
+            .header(AUTHORIZATION, format!("Bearer {}", read_identity("token")?.trim()))
+            .header(USER_AGENT, OWN_USER_AGENT)
             .body(serde_json::to_vec(question)?.into())?;
-        let answer = remote.send(self.connection.insert(connection), request).await?;
-        match answer.status {
-            StatusCode::OK => Ok(Some(serde_json::from_slice(&answer.body)?)),
+        let answer = remote.fetch(request, MAX_ANSWER_BYTES).await?;
+        match answer.status() {
+            StatusCode::OK => Ok(Some(serde_json::from_slice(answer.body())?)),
             StatusCode::NO_CONTENT => Ok(None),
             status => {
                 let problem: serde_json::Value =
-                    serde_json::from_slice(&answer.body).unwrap_or_default();
+                    serde_json::from_slice(answer.body()).unwrap_or_default();
                 Err(format!("{status}: {}", problem["detail"].as_str().unwrap_or_default()).into())
             }
         }
     }
+}
+
+fn new_remote(url: &Url, heard_roots: Arc<Mutex<String>>) -> Remote {
+    let tls = move || {
+        let roots = format!("{}\n{}", read_identity("ca.crt")?, heard_roots.lock());
+        Connector::remote(Some(&File::of("ca.crt", &roots)), None)
+    };
+    let connector = RemoteConnector::new(url.address.clone());
+    Remote::new(connector.with_tls(tls).with_http2().with_timeout(CONNECT_PATIENCE))
+}
+
+fn read_identity(name: &str) -> Result<String, String> {
+    let path = Path::new(IDENTITY_DIRECTORY).join(name);
+    std::fs::read_to_string(&path)
+        .map_err(|error| format!("cannot read {}: {error}", path.display()))
 }

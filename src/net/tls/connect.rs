@@ -12,7 +12,7 @@ use tokio_rustls::TlsConnector;
 
 use super::spiffe::Verifier;
 use super::{MESH_PROTOCOL, TlsError};
-use crate::config::{self, Address, Identity, OutsideTls, provider};
+use crate::config::{self, Address, File, Identity, OutsideTls, provider};
 use crate::net::Stream;
 
 #[derive(Debug, Clone, Copy)]
@@ -56,8 +56,14 @@ impl Connector {
     }
 
     pub fn outside(tls: &OutsideTls, server_name: Option<String>) -> Result<Self, TlsError> {
-        let terms = (tls.ca.as_ref().map(config::File::bytes), server_name.clone());
+        let terms = (tls.ca.as_ref().map(File::bytes), server_name.clone());
         Ok(Self::new(&super::client(tls.ca.as_ref(), None)?, terms, false, server_name))
+    }
+
+    /// For a server that the sidecar calls for itself. `identity` is a certificate and its key.
+    pub fn remote(ca: Option<&File>, identity: Option<(&File, &File)>) -> Result<Self, TlsError> {
+        let terms = ("remote", ca.map(File::bytes), identity.map(|(cert, _)| cert.bytes()));
+        Ok(Self::new(&super::client(ca, identity)?, terms, false, None))
     }
 
     /// For a probe of the pod's own app, whose certificate the kubelet would not check either.

@@ -1,16 +1,19 @@
 //! A bounded queue of spans, sent in batches. Every span is counted once: as exported, or as lost.
+//!
+//! The SDK's `BatchSpanProcessor` is not used, since it does not tell its owner how many spans it lost.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use opentelemetry_proto::tonic::trace::v1::Span;
+use opentelemetry_sdk::trace::SpanData;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
 use super::otlp::Collector;
+use super::transport::Rejection;
 use crate::config::Telemetry;
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counter, METRICS};
@@ -23,7 +26,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 /// Outlives every config.
 #[derive(Default)]
 pub struct Exporter {
-    queue: Mutex<VecDeque<Span>>,
+    queue: Mutex<VecDeque<SpanData>>,
     max_queue: AtomicUsize,
     max_batch: AtomicUsize,
     is_flushing: AtomicBool,
@@ -46,8 +49,8 @@ enum Fate {
 struct Underway<'a>(&'a Exporter, usize);
 
 impl Exporter {
-    pub(in crate::telemetry) fn add(&self, build: impl FnOnce() -> Span) {
-        let has_room = |queue: &VecDeque<Span>| queue.len() < self.max_queue.load(Relaxed);
+    pub(in crate::telemetry) fn add(&self, build: impl FnOnce() -> SpanData) {
+        let has_room = |queue: &VecDeque<SpanData>| queue.len() < self.max_queue.load(Relaxed);
         let has_room_now = has_room(&self.queue.lock());
         let span = has_room_now.then(build);
         let mut queue = self.queue.lock();
@@ -92,7 +95,7 @@ impl Exporter {
         }
     }
 
-    async fn next_batch(&self, max_batch: usize, delay: Duration) -> Vec<Span> {
+    async fn next_batch(&self, max_batch: usize, delay: Duration) -> Vec<SpanData> {
         while self.queue.lock().is_empty() {
             self.stirred.notified().await;
         }
@@ -107,17 +110,17 @@ impl Exporter {
         queue.drain(..count).collect()
     }
 
-    async fn send(&self, batch: Vec<Span>, collector: &mut Collector) {
+    async fn send(&self, batch: Vec<SpanData>, collector: &mut Collector) {
         static THROTTLE: Throttle = Throttle::new();
         let mut underway = Underway(self, batch.len());
         let (lost, error) = match collector.export(batch).await {
             Ok(None) => return underway.settle(Fate::Exported, usize::MAX),
-            Ok(Some((rejected, why))) => {
-                underway.settle(Fate::Rejected, rejected);
+            Ok(Some(Rejection { spans, reason })) => {
+                underway.settle(Fate::Rejected, spans);
                 underway.settle(Fate::Exported, usize::MAX);
-                (rejected, why)
+                (spans, reason)
             }
-            Err(error) => (underway.1, error.to_string()),
+            Err(error) => (underway.1, error),
         };
         if let Some(left_out) = THROTTLE.admit(Instant::now()) {
             tracing::warn!(collector = %collector.url(), lost, error, left_out, "cannot export spans");

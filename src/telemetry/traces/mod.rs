@@ -1,9 +1,11 @@
 //! Spans, and their way to a collector.
 
+mod channel;
 mod exporter;
+mod grpc;
 mod otlp;
 mod span;
-mod throttling;
+mod transport;
 
 pub use exporter::Exporter;
 pub(super) use span::span;

@@ -1,15 +1,14 @@
-//! Words a request as a span, by OpenTelemetry's semantic conventions for HTTP.
+//! Words a request as a span, by OpenTelemetry's semantic conventions for HTTP and for RPC.
 
-use std::time::SystemTime;
+use std::sync::LazyLock;
 
 use http::{Method, Version};
-use opentelemetry_proto::tonic::common::v1::any_value::Value;
-use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue};
-use opentelemetry_proto::tonic::trace::v1::span::{Link, SpanKind};
-use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
-use opentelemetry_proto::tonic::trace::v1::{Span, Status};
+use opentelemetry::trace::{Link, SpanContext, SpanId, SpanKind, Status};
+use opentelemetry::{InstrumentationScope, Key, KeyValue};
+use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
+use opentelemetry_semantic_conventions::attribute as semconv;
 
-use crate::http::trace::SpanContext;
+use super::grpc;
 use crate::http::{ProxyError, Remedy, Trail};
 use crate::telemetry::Direction;
 use crate::telemetry::record::Record;
@@ -17,71 +16,65 @@ use crate::telemetry::record::Record;
 /// The gRPC statuses that are the server's fault.
 const GRPC_SERVER_ERRORS: [u8; 6] = [2, 4, 12, 13, 14, 15];
 
+static SCOPE: LazyLock<InstrumentationScope> = LazyLock::new(|| {
+    InstrumentationScope::builder("nearside").with_version(env!("CARGO_PKG_VERSION")).build()
+});
+
 #[derive(Default)]
-pub struct Attributes(pub Vec<KeyValue>);
+struct Attributes(Vec<KeyValue>);
 
 impl Attributes {
-    pub fn text(&mut self, key: &str, value: Option<impl Into<String>>) {
-        self.add(key, value.map(|value| Value::StringValue(value.into())));
+    fn text(&mut self, key: impl Into<Key>, value: Option<impl Into<String>>) {
+        self.0.extend(value.map(|value| KeyValue::new(key, value.into())));
     }
 
-    fn number(&mut self, key: &str, value: Option<impl Into<i64>>) {
-        self.add(key, value.map(|value| Value::IntValue(value.into())));
-    }
-
-    fn add(&mut self, key: &str, value: Option<Value>) {
-        if value.is_some() {
-            self.0.push(KeyValue {
-                key: key.to_owned(),
-                value: Some(AnyValue { value }),
-                ..KeyValue::default()
-            });
-        }
+    fn number(&mut self, key: &'static str, value: Option<impl Into<i64>>) {
+        self.0.extend(value.map(|value| KeyValue::new(key, value.into())));
     }
 }
 
-pub fn span(record: &Record, trail: &Trail) -> Span {
+pub fn span(record: &Record, trail: &Trail) -> SpanData {
     let notes = std::mem::take(&mut *trail.notes.lock());
-    let (kind, mut attributes) = match record.direction {
+    let (span_kind, mut attributes) = match record.direction {
         Direction::Inbound => (SpanKind::Server, server_attributes(record)),
         Direction::Outbound => (SpanKind::Client, client_attributes(record, notes.remedy)),
     };
     add_common(&mut attributes, record);
+    if record.is_grpc {
+        add_grpc(&mut attributes, record);
+    }
     let error = error(record);
-    attributes.text("error.type", error.as_deref());
+    attributes.text(semconv::ERROR_TYPE, error.as_deref());
     let message = record.problem.as_ref().map(|problem| problem.detail().to_owned());
 
-    let (instant, time) = record.began;
-    let link = |to: &SpanContext| Link {
-        trace_id: to.trace.to_be_bytes().into(),
-        span_id: to.span.to_be_bytes().into(),
-        flags: to.flags.into(),
-        ..Link::default()
-    };
-    let Link { trace_id, span_id, flags, .. } = link(&trail.context);
-    Span {
-        trace_id,
-        span_id,
-        flags,
-        parent_span_id: record
-            .parent
-            .map(|parent| parent.span.to_be_bytes().into())
-            .unwrap_or_default(),
-        name: name(record),
-        kind: kind.into(),
-        start_time_unix_nano: nanos(time),
-        end_time_unix_nano: nanos(time + instant.elapsed()),
+    let mut links = SpanLinks::default();
+    links.links.extend(notes.links.into_iter().map(Link::with_context));
+    let (instant, start_time) = record.began;
+    SpanData {
+        span_context: trail.context.clone(),
+        parent_span_id: record.parent.as_ref().map_or(SpanId::INVALID, SpanContext::span_id),
+        parent_span_is_remote: record.parent.as_ref().is_some_and(SpanContext::is_remote),
+        span_kind,
+        name: name(record).into(),
+        start_time,
+        end_time: start_time + instant.elapsed(),
         attributes: attributes.0,
-        links: notes.links.iter().map(link).collect(),
-        status: error.map(|_| Status {
-            code: StatusCode::Error.into(),
-            message: message.unwrap_or_default(),
-        }),
-        ..Span::default()
+        dropped_attributes_count: 0,
+        events: SpanEvents::default(),
+        links,
+        status: error.map_or(Status::Unset, |_| Status::error(message.unwrap_or_default())),
+        instrumentation_scope: SCOPE.clone(),
     }
 }
 
 fn name(record: &Record) -> String {
+    if record.is_grpc && record.route_name.is_none() {
+        return grpc::recognized_method(record).unwrap_or("grpc").to_owned();
+    }
+    route(record)
+}
+
+fn route(record: &Record) -> String {
     let method = known(&record.method).unwrap_or("HTTP");
     let by_template =
         || record.template.as_ref().map_or(method.to_owned(), |path| format!("{method} {path}"));
@@ -90,13 +83,14 @@ fn name(record: &Record) -> String {
 
 fn server_attributes(record: &Record) -> Attributes {
     let mut attributes = Attributes::default();
-    attributes.text("url.scheme", Some(if record.identity.is_some() { "https" } else { "http" }));
+    attributes
+        .text(semconv::URL_SCHEME, Some(if record.identity.is_some() { "https" } else { "http" }));
     attributes.text("nearside.peer", record.identity.as_ref());
-    attributes.text("url.path", Some(&record.path));
-    attributes.text("http.route", record.template.as_ref());
-    attributes.text("client.address", Some(record.client.to_string()));
-    attributes.text("network.peer.address", Some(record.peer.to_string()));
-    attributes.text("user_agent.original", record.user_agent.as_ref());
+    attributes.text(semconv::URL_PATH, Some(&record.path));
+    attributes.text(semconv::HTTP_ROUTE, record.template.as_ref());
+    attributes.text(semconv::CLIENT_ADDRESS, Some(record.client.to_string()));
+    attributes.text(semconv::NETWORK_PEER_ADDRESS, Some(record.peer.to_string()));
+    attributes.text(semconv::USER_AGENT_ORIGINAL, record.user_agent.as_ref());
     attributes
 }
 
@@ -106,8 +100,8 @@ fn client_attributes(record: &Record, remedy: Option<Remedy>) -> Attributes {
         _ => format!("http://{host}:{port}{}", record.path),
     };
     let mut attributes = Attributes::default();
-    attributes.text("url.full", record.host.as_ref().map(url));
-    attributes.text("url.template", record.template.as_ref());
+    attributes.text(semconv::URL_FULL, record.host.as_ref().map(url));
+    attributes.text(semconv::URL_TEMPLATE, record.template.as_ref());
     attributes.text("peer.service", Some(&record.service).filter(|name| !name.is_empty()));
     let is_refused = record.problem.as_ref().is_some_and(|problem| {
         use ProxyError::{BadRequest, ConnectionLimit, Denied, Loop, Prohibited};
@@ -127,17 +121,27 @@ fn add_common(attributes: &mut Attributes, record: &Record) {
         Version::HTTP_2 => "2",
         _ => "1.1",
     };
-    attributes.text("http.request.method", Some(known(&record.method).unwrap_or("_OTHER")));
-    attributes.number("http.response.status_code", record.status.map(u16::from));
-    attributes.text("network.protocol.version", Some(version));
-    attributes.text("server.address", record.host.as_ref().map(|(host, _)| host));
-    attributes.number("server.port", record.host.as_ref().map(|(_, port)| *port));
-    attributes.text("rpc.system", record.is_grpc.then_some("grpc"));
-    attributes.number("rpc.grpc.status_code", record.grpc_status);
-    attributes.text("nearside.route", record.template.is_some().then(|| name(record)));
+    attributes.text(semconv::HTTP_REQUEST_METHOD, Some(known(&record.method).unwrap_or("_OTHER")));
+    attributes.number(semconv::HTTP_RESPONSE_STATUS_CODE, record.status.map(u16::from));
+    attributes.text(semconv::NETWORK_PROTOCOL_VERSION, Some(version));
+    attributes.text(semconv::SERVER_ADDRESS, record.host.as_ref().map(|(host, _)| host));
+    attributes.number(semconv::SERVER_PORT, record.host.as_ref().map(|(_, port)| *port));
+    attributes.text("nearside.route", record.template.is_some().then(|| route(record)));
     if let Some((kind, name)) = record.problem.as_ref().and_then(|problem| problem.rule()) {
-        attributes.text(&format!("nearside.{kind}"), Some(name));
+        attributes.text(format!("nearside.{kind}"), Some(name));
     }
+}
+
+fn add_grpc(attributes: &mut Attributes, record: &Record) {
+    let method = grpc::recognized_method(record);
+    let original = method.is_none().then(|| grpc::original_method(record));
+    attributes.text(semconv::RPC_SYSTEM_NAME, Some("grpc"));
+    attributes.text(semconv::RPC_METHOD, Some(method.unwrap_or("_OTHER")));
+    attributes.text(semconv::RPC_METHOD_ORIGINAL, original);
+    attributes.text(semconv::RPC_RESPONSE_STATUS_CODE, grpc::status_name(record));
+    // The conventions have deprecated these two, but users' queries rely on them.
+    attributes.text("rpc.system", Some("grpc"));
+    attributes.number("rpc.grpc.status_code", record.grpc_status);
 }
 
 /// A 4xx is an error for the client that got it, and none for the server that gave it.
@@ -160,12 +164,4 @@ fn known(method: &Method) -> Option<&str> {
     const KNOWN: [&str; 9] =
         ["GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "CONNECT", "TRACE"];
     Some(method.as_str()).filter(|name| KNOWN.contains(name))
-}
-
-fn nanos(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH)
-        .unwrap_or_default()
-        .as_nanos()
-        .try_into()
-        .unwrap_or(u64::MAX)
 }

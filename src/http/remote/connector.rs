@@ -1,0 +1,95 @@
+//! Opens connections for hyper-util's client.
+//!
+//! Its own connector cannot reach a Unix socket, and hyper-rustls fixes its roots when it is
+//! built, whereas the control plane's roots change while its client lives.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::Uri;
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::rt::TokioIo;
+use tokio::time::timeout;
+
+use crate::config::{Address, File, Url};
+use crate::net::tls::{Connector, Speaks, TlsError};
+use crate::net::{DialError, Dialer, Reach, Stream};
+
+type MakeTls = dyn Fn() -> Result<Connector, TlsError> + Send + Sync;
+
+/// Connects to one address, whatever URI it is asked for.
+#[derive(Clone)]
+pub struct RemoteConnector {
+    address: Address,
+    tls: Option<Arc<MakeTls>>,
+    speaks: Speaks,
+    /// For the whole of a connection's setup. The dialer also limits each step.
+    timeout: Duration,
+}
+
+impl RemoteConnector {
+    /// Speaks HTTP/1, without TLS.
+    pub fn new(address: Address) -> Self {
+        Self { address, tls: None, speaks: Speaks::Http1, timeout: Duration::MAX }
+    }
+
+    /// With `https`, trusts `ca` or else the system's roots. `identity` is a certificate and its key.
+    pub fn for_url(url: &Url, ca: Option<File>, identity: Option<(File, File)>) -> Self {
+        let plain = Self::new(url.address.clone());
+        if !url.is_https() {
+            return plain;
+        }
+        plain.with_tls(move || {
+            Connector::remote(ca.as_ref(), identity.as_ref().map(|(cert, key)| (cert, key)))
+        })
+    }
+
+    /// `make` is called for each new connection.
+    pub fn with_tls(
+        self,
+        make: impl Fn() -> Result<Connector, TlsError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { tls: Some(Arc::new(make)), ..self }
+    }
+
+    pub fn with_http2(self) -> Self {
+        Self { speaks: Speaks::Http2, ..self }
+    }
+
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    pub(super) fn is_http2(&self) -> bool {
+        matches!(self.speaks, Speaks::Http2)
+    }
+
+    async fn connect(self) -> Result<TokioIo<Stream>, tower::BoxError> {
+        let (dialer, tls) = (Dialer::default(), self.tls.map(|make| make()).transpose()?);
+        let dial = dialer.dial_with(&self.address, Reach::Endpoint, tls.as_ref(), self.speaks);
+        let stream = timeout(self.timeout, dial).await.unwrap_or(Err(DialError::TimedOut))?;
+        Ok(TokioIo::new(stream))
+    }
+}
+
+impl tower::Service<Uri> for RemoteConnector {
+    type Response = TokioIo<Stream>;
+    type Error = tower::BoxError;
+    type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        Box::pin(self.clone().connect())
+    }
+}
+
+impl Connection for Stream {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
