@@ -1,7 +1,9 @@
 //! Metrics and logs.
 
 mod export;
+mod grpc;
 mod peers;
+mod protocols;
 mod spans;
 
 use std::process::Stdio;
