@@ -9,6 +9,7 @@ mod file;
 mod json;
 mod jwks;
 mod load;
+pub mod manifest;
 mod mode;
 mod otel;
 mod pattern;

@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 use super::document::Document;
 use super::error::{ConfigError, Fault};
 use super::json::{self, Variables};
+use super::manifest::{self, RepeatedKeys};
 use super::validate::{self, Violation};
 use super::{
     Caller, Config, Jwks, Jwt, List, Policy, PolicyInbound, Service, Share, Source, TlsMode, Trust,
@@ -145,19 +146,27 @@ pub fn check_manifests(path: &Path) -> Result<usize, ConfigError> {
         "pod",
     )
     .map_err(|violation| ConfigError::in_file(path, violation.fault))?;
-    let (mut count, mut lines_before) = (0, 0);
+    let (mut count, mut next_line) = (0, 1);
     for part in text::documents(&text) {
-        let padded = "\n".repeat(lines_before) + part;
-        lines_before += part.matches('\n').count();
+        let line = next_line;
+        next_line += part.matches('\n').count();
         if !part.contains(Policy::KIND) {
             continue;
         }
-        let document = Document::parse(path, padded)?;
-        let manifest = Json::from(&document.root);
-        if manifest["kind"] == Policy::KIND {
+        // The values are those that kubectl would send. The config's parser only points at mistakes.
+        let document = || Document::parse(path, "\n".repeat(line - 1) + part);
+        let objects = manifest::read(part, line, RepeatedKeys::Refused).map_err(|fault| {
+            document().err().unwrap_or_else(|| ConfigError::in_file(path, fault))
+        })?;
+        for object in objects.iter().filter(|object| object["kind"] == Policy::KIND) {
             count += 1;
-            Policy::checked(&manifest["spec"], &mesh_wide)
-                .map_err(|violation| document.error_under(&violation.keys, violation.fault))?;
+            Policy::checked(&object["spec"], &mesh_wide).map_err(|violation| {
+                if let Ok(document) = document() {
+                    return document.error_under(&violation.keys, violation.fault);
+                }
+                let cause = format!("{} {}: {violation}", Policy::KIND, object["metadata"]["name"]);
+                ConfigError::in_file(path, Fault { cause, hint: None })
+            })?;
         }
     }
     Ok(count)

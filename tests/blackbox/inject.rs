@@ -1,5 +1,7 @@
 //! `nearside inject`, and the other Kubernetes commands that need no cluster.
 
+mod yaml;
+
 use std::io::Write;
 use std::process::Stdio;
 

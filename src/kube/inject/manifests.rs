@@ -5,6 +5,7 @@ use std::fmt::Write;
 use serde_json::Value as Json;
 
 use super::Injected;
+use crate::config::manifest::{self, RepeatedKeys};
 use crate::config::{Fault, documents};
 
 #[derive(Default)]
@@ -21,45 +22,31 @@ pub fn edit_all(
     let mut edited = Edited::default();
     let mut line = 1;
     for document in documents(text) {
-        let place = |fault: Fault| Fault {
-            cause: format!("the document at line {line}: {}", fault.cause),
-            ..fault
-        };
         // Whatever is wrong with a document that has no pod is for kubectl to say.
         let before = if document.contains("containers") {
-            parse(document).map_err(place)?
+            manifest::read(document, line, RepeatedKeys::LastWins).map_err(|fault| Fault {
+                cause: format!("the document at line {line}: {}", fault.cause),
+                ..fault
+            })?
         } else {
-            Json::Null
+            Vec::new()
         };
         let mut after = before.clone();
-        edit_object(&mut after, edit, &mut edited.notes)?;
-        edited.text += &if after == before {
-            document.to_owned()
+        for object in &mut after {
+            edit_object(object, edit, &mut edited.notes)?;
+        }
+        if after == before {
+            edited.text += document;
         } else {
-            rewrite(document, &after).map_err(place)?
-        };
+            edited.text += &rewrite(document, &after);
+        }
         line += document.matches('\n').count();
     }
     Ok(edited)
 }
 
-/// As kubectl reads it, which is YAML 1.1: `0644` is octal, and `yes` is true.
-fn parse(document: &str) -> Result<Json, Fault> {
-    let options = serde_saphyr::options! {
-        legacy_octal_numbers: true,
-        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
-        with_snippet: false,
-        budget: serde_saphyr::budget! { max_depth: 128, enforce_alias_anchor_ratio: false },
-    };
-    let parsed: Result<Option<Json>, _> = serde_saphyr::from_str_with_options(document, options);
-    let hint = "put `---` between documents, and render a Helm template first";
-    parsed
-        .map(Option::unwrap_or_default)
-        .map_err(|error| Fault::new(format!("not valid YAML: {error}"), hint))
-}
-
 /// Keeps the marker and the comments before the content, such as Helm's `# Source`.
-fn rewrite(document: &str, object: &Json) -> Result<String, Fault> {
+fn rewrite(document: &str, objects: &[Json]) -> String {
     let mut text = String::new();
     for line in document.lines() {
         match line.strip_prefix("---").unwrap_or(line).trim_start().chars().next() {
@@ -71,10 +58,7 @@ fn rewrite(document: &str, object: &Json) -> Result<String, Fault> {
             _ => break,
         }
     }
-    let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
-    let yaml = serde_saphyr::to_string_with_options(object, options);
-    Ok(text
-        + &yaml.map_err(|error| Fault::new(format!("cannot write it: {error}"), "simplify it"))?)
+    text + &objects.iter().map(manifest::to_yaml).collect::<Vec<_>>().join("---\n")
 }
 
 fn edit_object(
