@@ -251,3 +251,20 @@ tests:
       - alertname: NearsideRedisAway
         eval_time: 45m
         exp_alerts: []
+
+  - name: gRPC errors fire although every HTTP status is 200, and a few do not
+    interval: 1m
+    input_series:
+      - series: nearside_requests_total{direction="inbound", service="shop", code="200"}
+        values: 0+120x60
+      - series: nearside_failures_total{direction="inbound", service="shop", reason="grpc_status"}
+        values: 0+20x60
+      - series: nearside_failures_total{direction="inbound", service="shop", reason="abandoned"}
+        values: 0+1x60
+    alert_rule_test:
+      - eval_time: 45m
+        alertname: NearsideRequestsFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, direction: inbound, service: shop, reason: grpc_status }
+            exp_annotations:
+              summary: "16.67% of inbound requests to shop fail: grpc_status"

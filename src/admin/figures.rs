@@ -29,7 +29,10 @@ pub struct RouteFigures {
     pub service: String,
     pub route: String,
     pub requests: u64,
+    /// With a 5xx, or with a gRPC status that is the server's fault.
     pub failed: u64,
+    #[serde(default)]
+    pub abandoned: u64,
     pub refused: u64,
     /// Bounds in seconds, each with the requests that took no longer.
     pub latency: Vec<(f64, u64)>,
@@ -69,6 +72,7 @@ impl Figures {
                 "shed_refusals_total" => rule("shed", "", false),
                 "observed_refusals_total" => rule(label("kind"), label("rule"), true),
                 _ if name.starts_with("request")
+                    || name == "failures_total"
                     || name.contains("calls_") && !name.starts_with("batch") =>
                 {
                     let (is_inbound, service, route) =
@@ -97,9 +101,10 @@ impl RouteFigures {
         match name {
             "requests_total" => {
                 self.requests += value;
-                self.failed += only_if(label("code").starts_with('5'));
                 self.refused += only_if(label("code") == "429");
             }
+            "failures_total" if label("reason") == "abandoned" => self.abandoned += value,
+            "failures_total" => self.failed += value,
             "request_duration_seconds_bucket" => {
                 self.latency.extend(
                     label("le")

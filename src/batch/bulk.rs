@@ -13,8 +13,10 @@ use super::plan::{Lookup, Plan};
 use crate::config::Missing;
 use crate::http::directives::Directives;
 use crate::http::{
-    Body, Dialect, Key, Next, Outcome, Problem, Request, Response, Stored, Variant, fields,
+    Body, Dialect, Key, Outcome, Problem, Request, Response, ResponseClass, Stage, Stored, Variant,
+    fields,
 };
+use crate::telemetry::request::trace_bulk_call;
 
 const MAX_ANSWER_BYTES: usize = 8 << 20;
 const COLLECT_FOR: Duration = Duration::from_secs(10);
@@ -47,16 +49,17 @@ pub async fn call(
     key: Key,
     ids: &[String],
     first: Request,
-    next: &impl Next,
+    next: impl Stage,
 ) -> Landing {
     let asked = first.headers().clone();
     let Some(request) = plan.bulk_request(lookup, ids, first) else { return Landing::Unusable };
-    let mut response = match next.send(request).await {
+    let mut response = match trace_bulk_call(request, next).await {
         Ok(response) => response,
         Err(problem) => return Landing::Failed(problem),
     };
     let status = response.status();
-    let is_trouble = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
+    let is_trouble = status == StatusCode::TOO_MANY_REQUESTS
+        || ResponseClass::of_response(&response).is_failure();
     if is_trouble {
         fields::remove_where(response.headers_mut(), |name| name == SET_COOKIE);
     } else if status != StatusCode::OK {

@@ -1,11 +1,11 @@
-//! Batching: lookups made at the same time become one bulk call, and each gets its own answer.
+//! The stage that batches: lookups made at the same time become one bulk call, and each gets its
+//! own answer.
 
 mod bulk;
 mod items;
 mod plan;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
-mod shadow;
 mod window;
 
 use std::sync::Arc;
@@ -14,14 +14,13 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
+use tower::service_fn;
 
 use self::bulk::Landing;
 use self::plan::{Lookup, Plan};
 use self::window::{Habits, Window};
 use crate::config;
-use crate::http::{
-    Caller, Digest, Key, MAX_LINKS, Next, Origin, Outcome, Remedy, Request, Sharing, Trail,
-};
+use crate::http::{Digest, Key, MAX_LINKS, Outcome, Remedy, Request, Stage, Trail};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
 /// Lookups of further audiences go singly.
@@ -30,9 +29,7 @@ const MAX_GROUPS: usize = 10_000;
 /// One route's batches.
 pub struct Batcher {
     plan: Plan,
-    sharing: Sharing,
     state: Mutex<State>,
-    shadow: shadow::Shadow,
     batched: Arc<Counter>,
     single: Arc<Counter>,
     fallen_back: Arc<Counter>,
@@ -57,19 +54,47 @@ struct Batch {
     window: Mutex<Window>,
     /// Of the lookups that have spans.
     trails: Mutex<Vec<Arc<Trail>>>,
+    /// In observe mode: the connections on which a member has had its answer. Under `enforce` it
+    /// would still be waiting, so the next lookup there would come after this batch.
+    answered: Mutex<foldhash::HashSet<u64>>,
     full: Notify,
     landing: watch::Sender<Option<Landing>>,
 }
 
-enum Seat {
-    Wait {
-        landing: watch::Receiver<Option<Landing>>,
-        is_repeat: bool,
-        opened: Option<Arc<Batch>>,
-    },
-    /// Goes at once, because its caller has a habit of asking one at a time.
+/// What becomes of a lookup.
+enum Decision {
+    Join(Member),
+    /// It goes at once, because its caller has a habit of asking one at a time.
     Eager,
-    None,
+    /// It goes at once, because there is no room for another group.
+    Single,
+}
+
+/// A lookup's place in a batch.
+struct Member {
+    batch: Arc<Batch>,
+    is_first: bool,
+    /// An earlier member asks for the same id.
+    is_repeat: bool,
+    landing: watch::Receiver<Option<Landing>>,
+}
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    // A bulk call carries no context, and a service that is sent context must hear of a write.
+    let hints = request.hints();
+    let is_skipped = hints.is_spared || (hints.follows_write && request.route().sends_context);
+    match request.policy::<Batcher>().filter(|_| !is_skipped) {
+        Some(batcher) => Box::pin(batcher.look_up(request, next)).await,
+        None => next.send(request).await,
+    }
+}
+
+fn connection_id(request: &Request) -> Option<u64> {
+    request.downstream().map(|own| own.id)
 }
 
 impl Batcher {
@@ -85,9 +110,7 @@ impl Batcher {
             |result| METRICS.batch_lookups.series(&[labels[0], labels[1], ("result", result)]);
         Self {
             plan: Plan::new(route, config),
-            sharing: Sharing::new(route.share, &route.key_headers),
             state: Mutex::default(),
-            shadow: shadow::Shadow::default(),
             batched: count("batched"),
             single: count("single"),
             fallen_back: count("fallback"),
@@ -96,34 +119,41 @@ impl Batcher {
         }
     }
 
-    pub fn may_take(&self, request: &Request) -> bool {
-        self.plan.lookup(request).is_some()
+    async fn look_up(self: Arc<Self>, mut request: Request, next: impl Stage) -> Outcome {
+        let is_observed = request.route().is_observed();
+        let Some(lookup) = self.plan.lookup(&request) else {
+            self.single.inc_by((!is_observed).into());
+            return next.send(request).await;
+        };
+        request.detach();
+        let key = request.route().sharing.key_for(&lookup.group(), &request);
+        let member = match self.decide(&lookup, key, &request, Instant::now()) {
+            Decision::Join(member) => member,
+            decision => {
+                let _in_flight = matches!(decision, Decision::Eager)
+                    .then(|| EagerCall { batcher: &self, group: key.digest });
+                self.single.inc_by((!is_observed).into());
+                return next.send(request).await;
+            }
+        };
+        if is_observed {
+            self.observe(member, key, request, next).await
+        } else {
+            self.enforce(member, (lookup, key), request, next).await
+        }
     }
 
-    pub async fn look_up(
+    /// Waits for the batch, and takes this lookup's part of its answer.
+    async fn enforce(
         self: &Arc<Self>,
-        origin: Origin<'_>,
-        caller: &Caller,
+        Member { batch, is_first, is_repeat, mut landing }: Member,
+        (lookup, key): (Lookup, Key),
         request: Request,
-        next: &impl Next,
+        next: impl Stage,
     ) -> Outcome {
-        let Some(lookup) = self.plan.lookup(&request) else {
-            return self.send_singly(&self.single, request, next).await;
-        };
-        let key = self.sharing.key_for(origin, &lookup.group(), &request, caller);
-        let (mut landing, is_repeat, opened) =
-            match self.seat(&lookup, key, request.trail(), Instant::now()) {
-                Seat::Wait { landing, is_repeat, opened } => (landing, is_repeat, opened),
-                Seat::Eager => {
-                    let _in_flight = EagerCall { batcher: self, group: key.digest };
-                    return self.send_singly(&self.single, request, next).await;
-                }
-                Seat::None => return self.send_singly(&self.single, request, next).await,
-            };
-        let is_first = opened.is_some();
-        if let Some(batch) = opened {
+        if is_first {
             let first = (lookup.clone(), key, request.copy_head());
-            tokio::task::spawn_local(Arc::clone(self).fly(batch, first, next.clone()));
+            tokio::task::spawn_local(Arc::clone(self).dispatch(batch, first, next));
         }
         let landed = landing.wait_for(Option::is_some).await.ok().and_then(|landed| landed.clone());
         let count = match landed.unwrap_or(Landing::Unusable) {
@@ -142,28 +172,49 @@ impl Batcher {
                 None => &self.fallen_back,
             },
         };
-        self.send_singly(count, request, next).await
-    }
-
-    async fn send_singly(&self, count: &Counter, request: Request, next: &impl Next) -> Outcome {
         count.inc();
-        Box::pin(next.send(request)).await
+        next.send(request).await
     }
 
-    fn seat(&self, lookup: &Lookup, key: Key, trail: Option<&Arc<Trail>>, now: Instant) -> Seat {
+    /// Sends the lookup at once. Its batch forms and closes as it would, and makes no call.
+    async fn observe(
+        self: &Arc<Self>,
+        Member { batch, is_first, .. }: Member,
+        key: Key,
+        request: Request,
+        next: impl Stage,
+    ) -> Outcome {
+        if is_first {
+            let (this, batch) = (Arc::clone(self), Arc::clone(&batch));
+            tokio::task::spawn_local(async move { this.close_when_due(&batch, key).await });
+        } else {
+            self.calls.count_observed(Remedy::Batch, None);
+        }
+        let connection = connection_id(&request);
+        let outcome = next.send(request).await;
+        batch.answered.lock().extend(connection);
+        outcome
+    }
+
+    fn decide(&self, lookup: &Lookup, key: Key, request: &Request, now: Instant) -> Decision {
         let State { groups, habits } = &mut *self.state.lock();
         if groups.len() >= MAX_GROUPS && !groups.contains_key(&key.digest) {
-            return Seat::None;
+            return Decision::Single;
         }
         let group = groups.entry(key.digest).or_default();
+        let comes_after = |batch: &mut Arc<Batch>| {
+            connection_id(request).is_some_and(|own| batch.answered.lock().contains(&own))
+        };
+        if let Some(batch) = group.forming.take_if(comes_after) {
+            batch.full.notify_one();
+        }
         if group.forming.is_some() || group.has_eager_call {
             habits.saw_company(key.digest);
         } else if habits.is_solitary(key.digest) {
             group.has_eager_call = true;
-            return Seat::Eager;
+            return Decision::Eager;
         }
 
-        let caps = self.plan.caps(lookup);
         if let Some(batch) =
             group.forming.take_if(|batch| !batch.window.lock().has_room(&lookup.id))
         {
@@ -171,15 +222,15 @@ impl Batcher {
         }
         let is_first = group.forming.is_none();
         let batch = Arc::clone(group.forming.get_or_insert_with(|| {
-            let window = Window::new(caps, now).into();
             Arc::new(Batch {
-                window,
+                window: Window::new(self.plan.caps(lookup), now).into(),
                 trails: Mutex::default(),
+                answered: Mutex::default(),
                 full: Notify::new(),
                 landing: watch::Sender::new(None),
             })
         }));
-        if let Some(trail) = trail {
+        if let Some(trail) = request.trail() {
             let mut trails = batch.trails.lock();
             trails.push(Arc::clone(trail));
             trails.truncate(MAX_LINKS);
@@ -190,18 +241,12 @@ impl Batcher {
             group.forming = None;
             batch.full.notify_one();
         }
-        let opened = is_first.then(|| Arc::clone(&batch));
-        Seat::Wait { landing: batch.landing.subscribe(), is_repeat, opened }
+        drop(window);
+        Decision::Join(Member { landing: batch.landing.subscribe(), batch, is_first, is_repeat })
     }
 
-    /// A task of its own, so that no caller's hang-up harms another.
-    async fn fly(
-        self: Arc<Self>,
-        batch: Arc<Batch>,
-        first: (Lookup, Key, Request),
-        next: impl Next,
-    ) {
-        let (lookup, key, mut request) = first;
+    /// Gives the batch's ids once it takes no more lookups. `None` if nobody joined the first.
+    async fn close_when_due(&self, batch: &Arc<Batch>, key: Key) -> Option<Vec<String>> {
         loop {
             let leaves_at = batch.window.lock().leaves_at();
             if Instant::now() >= leaves_at {
@@ -213,21 +258,32 @@ impl Batcher {
             }
         }
         self.update_group(key.digest, |group| {
-            group.forming.take_if(|forming| Arc::ptr_eq(forming, &batch));
+            group.forming.take_if(|forming| Arc::ptr_eq(forming, batch));
         });
-
         let (ids, lookups) = batch.window.lock().take();
-        let landing = if lookups == 1 {
+        if lookups == 1 {
             self.state.lock().habits.saw_solitude(key.digest);
-            Landing::Alone
-        } else if batch.landing.is_closed() {
-            return;
-        } else {
-            self.bulk_calls.inc();
-            request.set_trail(Trail::shared_by(&batch.trails.lock()));
-            tokio::select! {
-                landing = bulk::call(&self.plan, &lookup, key, &ids, request, &next) => landing,
-                () = batch.landing.closed() => return,
+        }
+        (lookups > 1).then_some(ids)
+    }
+
+    /// Makes the bulk call, in a task of its own so that no caller's hang-up harms another.
+    async fn dispatch(
+        self: Arc<Self>,
+        batch: Arc<Batch>,
+        (lookup, key, mut request): (Lookup, Key, Request),
+        next: impl Stage,
+    ) {
+        let landing = match self.close_when_due(&batch, key).await {
+            None => Landing::Alone,
+            Some(_) if batch.landing.is_closed() => return,
+            Some(ids) => {
+                self.bulk_calls.inc();
+                request.set_trail(Trail::shared_by(&batch.trails.lock()));
+                tokio::select! {
+                    landing = bulk::call(&self.plan, &lookup, key, &ids, request, next) => landing,
+                    () = batch.landing.closed() => return,
+                }
             }
         };
         batch.landing.send_replace(Some(landing));

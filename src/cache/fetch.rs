@@ -17,8 +17,8 @@ use super::flight::{BOARDING, Flight, Landing};
 use super::rules::{self, Exchange, Reuse};
 use super::status::Fetched;
 use super::store::Found;
-use super::{Cache, Policy, revalidate};
-use crate::http::{Body, BodyError, Digest, Key, Next, Problem, Request, Response};
+use super::{Policy, revalidate};
+use crate::http::{Body, BodyError, Digest, Key, Problem, Request, Response, Stage};
 
 /// A body that takes longer streams to its first caller while it is collected.
 const HOLD_CALLER: Duration = Duration::from_millis(50);
@@ -29,7 +29,6 @@ const UNSHAREABLE_FOR: Duration = Duration::from_mins(1);
 const UNSHAREABLE_AFTER_ERROR_FOR: Duration = Duration::from_secs(5);
 
 pub struct Fetch {
-    pub cache: Arc<Cache>,
     pub policy: Arc<Policy>,
     pub key: Key,
     pub slot: Digest,
@@ -51,16 +50,17 @@ enum Collected {
 impl Fetch {
     /// Runs as a task of its own, so that the first caller's hang-up costs the others nothing.
     pub fn start(
-        self,
-        request: Request,
-        next: impl Next,
+        self: Box<Self>,
+        mut request: Request,
+        next: impl Stage,
     ) -> oneshot::Receiver<(Fetched, Delivery)> {
+        request.detach();
         let (caller, delivery) = Caller::new();
         tokio::task::spawn_local(self.run(request, next, caller));
         delivery
     }
 
-    async fn run(mut self, mut request: Request, next: impl Next, mut caller: Caller) {
+    async fn run(mut self: Box<Self>, mut request: Request, next: impl Stage, mut caller: Caller) {
         let (sent, asked) = (Instant::now(), request.headers().clone());
         let to_validate = match &self.found {
             Found::Entry(entry) if entry.lifetime.has_validator && !self.policy.is_batched => {
@@ -86,11 +86,27 @@ impl Fetch {
         }
 
         let (head, body) = response.into_parts();
+        match self.assess(&asked, sent, &head, &body) {
+            Some(reuse) => {
+                self.share(caller, &asked, Response::from_parts(head, body), reuse).await
+            }
+            None => caller.deliver(Delivery::Own(Ok(Response::from_parts(head, body)))),
+        }
+    }
+
+    /// Says how the answer may be reused. If it may not, those who wait are let go.
+    pub fn assess(
+        &mut self,
+        asked: &HeaderMap,
+        sent: Instant,
+        head: &Parts,
+        body: &Body,
+    ) -> Option<Reuse> {
         let (key, status, received, clock) =
             (self.key, head.status, Instant::now(), SystemTime::now());
         let exchange = Exchange {
             key,
-            request: &asked,
+            request: asked,
             status,
             response: &head.headers,
             sent,
@@ -100,12 +116,21 @@ impl Fetch {
         if status.is_client_error() {
             self.retire_found(status);
         }
-        let fits = body.size_hint().lower() <= self.cache.max_entry as u64;
-        if let Some(reuse) = exchange.reuse(&self.policy.config).filter(|_| fits) {
-            return self.share(caller, &asked, Response::from_parts(head, body), reuse).await;
+        let fits = body.size_hint().lower() <= self.policy.cache.max_entry as u64;
+        let reuse = exchange.reuse(&self.policy.config).filter(|_| fits);
+        if reuse.is_none() {
+            self.give_up_sharing(status);
         }
-        self.give_up_sharing(status);
-        caller.deliver(Delivery::Own(Ok(Response::from_parts(head, body))));
+        reuse
+    }
+
+    /// Gives a whole answer to the store and to those who wait. Says whether it was stored.
+    pub fn complete(&mut self, asked: &HeaderMap, entry: &Arc<Entry>) -> bool {
+        let is_stored = self.store(asked, entry);
+        self.retire_found(entry.stored.status);
+        let shared = entry.is_for_waiters.then(|| Arc::clone(entry));
+        self.land(shared.map_or(Landing::Unshareable, Landing::Shared));
+        is_stored
     }
 
     async fn share(
@@ -131,14 +156,8 @@ impl Fetch {
             }
             Collected::Whole => {
                 let entry = Arc::new(Entry::new(self.place.clone(), head, &collected, reuse));
-                caller.fetched.is_stored = self.store(asked, &entry);
-                self.retire_found(entry.stored.status);
-                caller.deliver(Delivery::Entry(Arc::clone(&entry)));
-                self.land(if entry.is_for_waiters {
-                    Landing::Shared(entry)
-                } else {
-                    Landing::Unshareable
-                });
+                caller.fetched.is_stored = self.complete(asked, &entry);
+                caller.deliver(Delivery::Entry(entry));
             }
         }
     }
@@ -173,7 +192,9 @@ impl Fetch {
                 Some(Ok(Err(trailers))) => return Collected::Unfit(trailers),
                 Some(Ok(Ok(piece))) => piece,
             };
-            if collected.len() + piece.len() > self.cache.max_entry || caller.has_fallen_behind() {
+            if collected.len() + piece.len() > self.policy.cache.max_entry
+                || caller.has_fallen_behind()
+            {
                 return Collected::Unfit(Frame::data(piece));
             }
             // Copied, since a small piece keeps the whole of a connection's buffer alive.
@@ -198,17 +219,17 @@ impl Fetch {
         let (status, lifetime) = (entry.stored.status, &entry.lifetime);
         // What is there may yet be needed to cover this very failure.
         let is_needed = rules::is_outage(status) && self.holds_answer();
-        if is_needed || self.cache.store.knows_better(self.slot, self.place.asked) {
+        if is_needed || self.policy.cache.store.knows_better(self.slot, self.place.asked) {
             return false;
         }
         if lifetime.keep_until() > lifetime.received {
-            let insert = || self.cache.store.insert(self.key.digest, asked, entry);
-            return self.cache.changes.unless_outdated(&self.place.stamp, insert);
+            let insert = || self.policy.cache.store.insert(self.key.digest, asked, entry);
+            return self.policy.cache.changes.unless_outdated(&self.place.stamp, insert);
         }
         if !entry.is_for_waiters {
             self.mark_unshareable(status);
         } else if rules::supersedes(status) && (status.is_client_error() || self.holds_answer()) {
-            self.cache.store.mark_empty(
+            self.policy.cache.store.mark_empty(
                 self.slot,
                 self.place.asked,
                 Instant::now() + BOARDING,
@@ -218,7 +239,7 @@ impl Fetch {
         false
     }
 
-    fn give_up_sharing(&mut self, status: StatusCode) {
+    pub fn give_up_sharing(&mut self, status: StatusCode) {
         self.mark_unshareable(status);
         self.retire_found(status);
         self.land(Landing::Unshareable);
@@ -232,7 +253,12 @@ impl Fetch {
         }
         let lasts =
             if status.as_u16() < 400 { UNSHAREABLE_FOR } else { UNSHAREABLE_AFTER_ERROR_FOR };
-        self.cache.store.mark_empty(self.slot, self.place.asked, Instant::now() + lasts, true);
+        self.policy.cache.store.mark_empty(
+            self.slot,
+            self.place.asked,
+            Instant::now() + lasts,
+            true,
+        );
     }
 
     fn retire_found(&self, status: StatusCode) {
@@ -250,7 +276,7 @@ impl Fetch {
         caller.deliver(Delivery::Own(Err(problem)));
     }
 
-    fn land(&mut self, landing: Landing) {
+    pub fn land(&mut self, landing: Landing) {
         if let Some(flight) = self.flight.take() {
             flight.land(landing);
         }

@@ -2,26 +2,27 @@
 
 mod answer;
 mod changes;
+mod enforce;
 mod entry;
 mod feed;
 mod fetch;
 mod flight;
+pub mod invalidate;
 mod language;
 mod lifetime;
 mod listener;
+pub mod lookup;
 mod news;
+mod observe;
 mod policy;
 mod purge;
-mod read;
 mod revalidate;
 mod rules;
-mod shadow;
 mod status;
 mod store;
 #[cfg(test)]
 mod tests;
 mod wish;
-mod write;
 
 use std::sync::Arc;
 
@@ -32,7 +33,6 @@ pub use self::news::Announcer;
 pub use self::policy::Policy;
 pub use self::purge::{Selection, Targets};
 use self::store::Store;
-pub use self::write::Write;
 use crate::config;
 use crate::telemetry::METRICS;
 

@@ -3,12 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Uri;
+use tokio::time::Instant;
+
+use super::Cache;
+use super::entry::Place;
 use super::status::Status;
-use crate::config::{Route, RouteCache};
+use crate::config::{Mode, Route, RouteCache};
 use crate::http::{Digest, Key, Outcome};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
 pub struct Policy {
+    pub(super) cache: Arc<Cache>,
+    pub(super) is_observed: bool,
     pub(super) service: Arc<str>,
     pub(super) config: RouteCache,
     pub(super) timeout: Option<Duration>,
@@ -24,6 +31,7 @@ pub struct Policy {
 impl Policy {
     /// `unchanged` is the policy whose entries this one may go on using.
     pub fn new(
+        cache: &Arc<Cache>,
         service: &str,
         route: &Route,
         config: &RouteCache,
@@ -35,7 +43,11 @@ impl Policy {
         let labels = [("service", service), ("route", label.as_str())];
         let count =
             |result| METRICS.cache_requests.series(&[labels[0], labels[1], ("result", result)]);
+        let is_observed = route.mode == Some(Mode::Observe);
+        let unchanged = unchanged.filter(|old| old.is_observed == is_observed);
         Self {
+            cache: Arc::clone(cache),
+            is_observed,
             service: service.into(),
             config: config.clone(),
             timeout,
@@ -49,6 +61,15 @@ impl Policy {
 
     pub(super) fn own(&self, key: Key) -> Key {
         Key { digest: key.digest.and(self.salt), ..key }
+    }
+
+    pub(super) fn place(&self, uri: &Uri) -> Place {
+        Place {
+            service: Arc::clone(&self.service),
+            target: uri.path_and_query().map_or("", |target| target.as_str()).into(),
+            asked: Instant::now(),
+            stamp: self.cache.changes.stamp(&self.service, uri.path()),
+        }
     }
 
     /// Says what the cache did, to the caller and in the metrics.

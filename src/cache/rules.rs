@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::lifetime::Lifetime;
 use crate::config::{RouteCache, Span};
 use crate::http::directives::{self, Directives, FOR_EVER};
-use crate::http::{Key, Variant, fields, reuse};
+use crate::http::{Key, ResponseClass, Variant, fields, reuse};
 
 const DEFAULT_JITTER_PERCENT: u8 = 10;
 const LONGEST_GUESS: Duration = Duration::from_hours(24);
@@ -36,7 +36,8 @@ pub struct Reuse {
 
 /// A stale answer may stand in for these, and for no other status.
 pub fn is_outage(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 500 | 502 | 503 | 504)
+    status == StatusCode::INTERNAL_SERVER_ERROR
+        || ResponseClass::of_status(status) == ResponseClass::Unknown
 }
 
 /// Whether the status shows that what is stored is no longer the answer.

@@ -3,12 +3,11 @@
 use http::Method;
 use http::header::{
     CACHE_CONTROL, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_UNMODIFIED_SINCE, PRAGMA, RANGE,
-    UPGRADE,
 };
 
 use super::status::Forward;
 use crate::http::directives::Directives;
-use crate::http::{Request, fields};
+use crate::http::{Request, RequestClass, fields};
 
 #[derive(Debug, Default)]
 pub struct Wish {
@@ -28,7 +27,7 @@ impl Wish {
         let mut wish = Self::default();
         for name in headers.keys() {
             match *name {
-                IF_MATCH | IF_UNMODIFIED_SINCE | UPGRADE => return Err(Forward::Request),
+                IF_MATCH | IF_UNMODIFIED_SINCE => return Err(Forward::Request),
                 IF_NONE_MATCH | IF_MODIFIED_SINCE => wish.is_conditional = true,
                 RANGE => wish.has_range = request.method() == Method::GET,
                 CACHE_CONTROL => wish.directives = Some(Directives::of(headers).into()),
@@ -43,7 +42,7 @@ impl Wish {
             }
         }
         if !request.body().is_empty()
-            || request.hints().is_connection_bound
+            || request.class() != RequestClass::Read
             || wish.says(|said| said.no_store)
         {
             return Err(Forward::Request);

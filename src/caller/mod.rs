@@ -1,7 +1,8 @@
-//! Finds out whose request it is, from a token or from a peer that is believed.
+//! The stage that finds out whose request it is, from a token or from a peer that is believed.
 
 mod forwarded;
 mod keys;
+pub mod peer;
 mod signature;
 mod source;
 mod token;
@@ -9,23 +10,38 @@ mod token;
 use std::sync::Arc;
 
 use http::header::TRANSFER_ENCODING;
-use http::{HeaderMap, HeaderName, Version};
+use http::{HeaderName, Version};
 use http_body_util::BodyExt;
+use tower::service_fn;
 
 use self::token::Tokens;
-use crate::config::{self, Mode, Peer, Peers, Source};
-use crate::http::fields::NEARSIDE_PEER;
-use crate::http::{Body, Caller, Problem, Request, fields};
-use crate::telemetry::Direction;
+use crate::config::{self, Mode, Peers, Source};
+use crate::http::{Body, Caller, Direction, Outcome, Problem, Request, Stage, fields};
 
 pub struct Identifier {
     config: config::Caller,
     headers: Vec<HeaderName>,
     tokens: Option<Tokens>,
-    is_off: bool,
+}
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+    if let Some(identifier) = request.policy::<Identifier>() {
+        identifier.identify(&mut request).await?;
+    }
+    next.send(request).await
 }
 
 impl Identifier {
+    /// Whether the config gives any way to name a caller.
+    pub fn is_on(&self) -> bool {
+        let config::Caller { customer, user, plan, .. } = &self.config;
+        self.tokens.is_some() || [customer, user, plan].iter().any(|sources| !sources.is_empty())
+    }
+
     /// Keeps the keys that `previous` has fetched, if they come from the same place.
     pub fn new(config: &config::Caller, previous: Option<&Arc<Self>>) -> Arc<Self> {
         if let Some(same) = previous.filter(|old| old.config == *config) {
@@ -37,33 +53,26 @@ impl Identifier {
             config: config.clone(),
             headers: parts.iter().flat_map(|sources| Source::headers(sources)).collect(),
             tokens: config.jwt.as_ref().map(|jwt| Tokens::new(jwt, config, old_tokens)),
-            is_off: config.jwt.is_none() && parts.iter().all(|sources| sources.is_empty()),
         })
     }
 
     /// Names the caller. Only `enforce` refuses anyone, or removes what a peer may not say.
-    pub async fn identify(
-        self: &Arc<Self>,
-        request: &mut Request,
-        peer: Peer<'_>,
-        (direction, mode): (Direction, Mode),
-    ) -> Result<Caller, Problem> {
-        if self.is_off || mode == Mode::Bypass {
-            return Ok(Caller::default());
+    async fn identify(self: Arc<Self>, request: &mut Request) -> Result<(), Problem> {
+        let mode = request.route().sidecar_mode;
+        match self.read(request, mode == Mode::Enforce).await {
+            Ok(caller) => *request.caller_mut() = caller,
+            Err(_) if mode == Mode::Observe => {}
+            Err(problem) => return Err(problem),
         }
-        match self.read(request, peer, direction, mode == Mode::Enforce).await {
-            Err(_) if mode == Mode::Observe => Ok(Caller::default()),
-            named => named,
-        }
+        Ok(())
     }
 
     async fn read(
         self: &Arc<Self>,
         request: &mut Request,
-        peer: Peer<'_>,
-        direction: Direction,
         removes: bool,
     ) -> Result<Caller, Problem> {
+        let (direction, peer) = (request.route().direction, request.peer());
         let is_own_app = direction == Direction::Outbound && peer.is_among(&[Peers::Loopback]);
         let is_believed = is_own_app || peer.is_among(&self.config.trust.identity);
         if !is_believed && removes {
@@ -100,23 +109,6 @@ impl Identifier {
             plan: first(&self.config.plan)?,
             has_customers: !self.config.customer.is_empty(),
         })
-    }
-
-    /// The address that the request came from, as far as proxies that are believed can tell.
-    pub fn client<'a>(&self, headers: &HeaderMap, peer: Peer<'a>) -> Peer<'a> {
-        Peer { address: forwarded::client(headers, peer, &self.config.trust.forwarded_for), ..peer }
-    }
-}
-
-/// Tells the app who the peer is, in a header that no caller can write.
-pub fn name_peer(request: &mut Request, peer: Peer<'_>, has_tls: bool) {
-    let is_forged = |name: &HeaderName| look_alike(&NEARSIDE_PEER, name);
-    fields::remove_where(request.headers_mut(), is_forged);
-    if has_tls {
-        remove_trailers(request, is_forged);
-        if let Some(identity) = peer.identity.and_then(|identity| identity.try_into().ok()) {
-            request.headers_mut().insert(NEARSIDE_PEER, identity);
-        }
     }
 }
 

@@ -13,8 +13,9 @@ use serde_json::Value;
 use super::keys::{KeySet, Keys};
 use super::{signature, source};
 use crate::config::{self, FieldName, Jwt, Readings, Source};
+use crate::http::Direction;
 use crate::http::{Problem, Request};
-use crate::telemetry::{Counter, Direction, METRICS};
+use crate::telemetry::{Counter, METRICS};
 
 const MAX_TOKEN_BYTES: usize = 16 << 10;
 const MAX_REMEMBERED_BYTES: u64 = 32 << 20;

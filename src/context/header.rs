@@ -86,8 +86,8 @@ impl Codec {
         header.try_into().ok()
     }
 
-    pub fn write_marks(&self, knowledge: &Knowledge) -> Option<HeaderValue> {
-        let marks = Some(&knowledge.marks).filter(|marks| !marks.is_empty())?;
+    pub fn write_marks(&self, marks: &Marks) -> Option<HeaderValue> {
+        let marks = Some(marks).filter(|marks| !marks.is_empty())?;
         HeaderValue::from_maybe_shared(self.seal_marks(marks)?).ok()
     }
 
@@ -125,7 +125,7 @@ impl Codec {
 mod tests {
     use super::*;
     use crate::config::{Secret, Share, Variables};
-    use crate::http::{Body, Caller, Origin, Request, Sharing};
+    use crate::http::{Body, Destination, Request, Route, Sharing};
 
     #[test]
     fn a_header_that_version_1_sealed_still_opens_and_answers_the_same_lookup() {
@@ -144,14 +144,10 @@ mod tests {
         let lookup = http::Request::get("/customers/42")
             .header("host", "customers")
             .header("x-customer-id", "acme");
-        let (lookup, origin) = (
-            Request::new(lookup.body(Body::Empty).unwrap()),
-            Origin { service: "customers", address: None },
-        );
-        assert_eq!(
-            fact.key,
-            Sharing::new(Share::Exact, &[]).key(origin, &lookup, &Caller::default()).digest
-        );
+        let mut lookup = Request::new(lookup.body(Body::Empty).unwrap());
+        let route = Route { service: "customers".into(), ..Route::default() };
+        lookup.set_route(&Arc::new(route), Destination::Endpoints);
+        assert_eq!(fact.key, Sharing::new(Share::Exact, &[]).key(&lookup).digest);
         assert_eq!(fact.answer.body, r#"{"id":42}"#);
     }
 }

@@ -79,7 +79,7 @@ mod tests {
     use tokio::time::Instant;
 
     use super::*;
-    use crate::context::ServiceId;
+    use crate::context::marks::ServiceId;
     use crate::http::{Stored, Variant};
 
     fn known(key: u8, born: WallTime, size: usize) -> Known {

@@ -1,14 +1,14 @@
-//! Deny rules: requests that never reach the app.
+//! The stage that applies deny rules: what they refuse never reaches the app.
 
-mod size;
+pub mod size;
 
 use std::sync::Arc;
 
 use http::StatusCode;
+use tower::service_fn;
 
-pub use self::size::SizeCap;
 use crate::config::{self, Mode, Peer, Readings};
-use crate::http::{Problem, ProxyError, Request};
+use crate::http::{Outcome, Problem, ProxyError, Request, Stage};
 use crate::telemetry::{Counter, METRICS};
 
 pub struct Rules(Vec<Rule>);
@@ -19,40 +19,37 @@ struct Rule {
     refusals: Arc<Counter>,
 }
 
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    if let Some(rules) = request.route().policy::<Rules>() {
+        rules.judge(&request)?;
+    }
+    next.send(request).await
+}
+
 impl Rules {
-    pub fn new(config: &[config::Deny]) -> Self {
-        Self(config.iter().map(Rule::new).collect())
+    /// `None` when there are no rules.
+    pub fn new(config: &[config::Deny]) -> Option<Self> {
+        (!config.is_empty()).then(|| Self(config.iter().map(Rule::new).collect()))
     }
 
-    /// Gives the cap that a body of unknown length must still be held to.
-    pub fn judge(
-        &self,
-        request: &mut Request,
-        client: Peer<'_>,
-    ) -> Result<Option<SizeCap<'_>>, Problem> {
-        if self.0.is_empty() {
-            return Ok(None);
-        }
-        let path = Readings::of(request.method(), request.uri().path());
-        let (mut tightest, mut watching): (Option<SizeCap<'_>>, _) = (None, Vec::new());
-        for rule in self.0.iter().filter(|rule| rule.concerns(client) && rule.fits(request, &path))
-        {
-            match (rule.config.max_body, http_body::Body::size_hint(request.body()).exact()) {
-                (Some(max), Some(size)) if size <= max.0 => {}
-                (Some(max), None) if rule.is_observed() => {
-                    watching.push(SizeCap { rule, bytes: max.bytes() });
-                }
-                (Some(max), None) => {
-                    tightest.take_if(|cap| max.bytes() < cap.bytes);
-                    tightest.get_or_insert(SizeCap { rule, bytes: max.bytes() });
-                }
-                _ => rule.apply()?,
-            }
-        }
-        for cap in watching {
-            cap.observe(request.body_mut());
-        }
-        Ok(tightest)
+    /// A body of unknown length passes here, and is held to its `max_body` by the stage in `size`.
+    fn judge(&self, request: &Request) -> Result<(), Problem> {
+        let length = http_body::Body::size_hint(request.body()).exact();
+        let is_broken = |rule: &&Rule| rule.config.max_body.is_none_or(|max| length > Some(max.0));
+        self.matching(request).filter(is_broken).try_for_each(Rule::apply)
+    }
+
+    fn matching<'a, 'r>(
+        &'a self,
+        request: &'r Request,
+    ) -> impl Iterator<Item = &'a Rule> + use<'a, 'r> {
+        let (path, client) =
+            (Readings::of(request.method(), request.uri().path()), request.client());
+        self.0.iter().filter(move |rule| rule.concerns(client) && rule.fits(request, &path))
     }
 
     /// On a port that is not HTTP, the rules that are only about peers apply.

@@ -1,4 +1,4 @@
-//! Holds a body of unknown length to a rule's `max_body`.
+//! The stage that holds a body of unknown length to a rule's `max_body`.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -13,9 +13,10 @@ use http_body::Frame;
 use http_body_util::BodyExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
+use tower::service_fn;
 
-use super::Rule;
-use crate::http::{Body, BodyError, Dialect, Outcome, Problem, Request};
+use super::{Rule, Rules};
+use crate::http::{Body, BodyError, Outcome, Problem, Request, Stage};
 
 /// A body is held back this far and this long, so that the app sees nothing of one that is refused.
 const HOLD_BYTES: usize = 1 << 20;
@@ -23,20 +24,41 @@ const HOLD_FOR: Duration = Duration::from_secs(2);
 /// The bytes that all held bodies together may take.
 static ROOM: Semaphore = Semaphore::const_new(32 << 20);
 
-pub struct SizeCap<'a> {
-    pub(super) rule: &'a Rule,
-    pub(super) bytes: usize,
+struct SizeCap<'a> {
+    rule: &'a Rule,
+    bytes: usize,
+}
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    match request.route().policy::<Rules>().filter(|_| request.body().is_open_ended()).cloned() {
+        Some(rules) => Box::pin(apply(rules, request, next)).await,
+        None => next.send(request).await,
+    }
+}
+
+async fn apply(rules: Arc<Rules>, mut request: Request, next: impl Stage) -> Outcome {
+    let caps = rules
+        .matching(&request)
+        .filter_map(|rule| Some(SizeCap { rule, bytes: rule.config.max_body?.bytes() }));
+    let (observed, enforced): (Vec<_>, Vec<_>) = caps.partition(|cap| cap.rule.is_observed());
+    for cap in observed {
+        cap.observe(request.body_mut());
+    }
+    match enforced.into_iter().min_by_key(|cap| cap.bytes) {
+        Some(tightest) => tightest.enforce(request, next).await,
+        None => next.send(request).await,
+    }
 }
 
 impl SizeCap<'_> {
     /// What cannot be held goes on, and is cut off at the cap: the app never gets it whole.
-    pub async fn enforce<F: Future<Output = Outcome>>(
-        self,
-        mut request: Request,
-        send: impl FnOnce(Request) -> F,
-    ) -> Outcome {
+    async fn enforce(self, mut request: Request, next: impl Stage) -> Outcome {
         // A gRPC stream may wait for an answer before it says more.
-        let may_hold = Dialect::of(request.headers()) == Dialect::Http;
+        let may_hold = !request.is_grpc();
         let room = if may_hold { self.hold(request.body_mut()).await? } else { None };
         let is_exceeded = Rc::new(Cell::new(false));
         let body = std::mem::take(request.body_mut());
@@ -46,12 +68,12 @@ impl SizeCap<'_> {
             is_exceeded: Rc::clone(&is_exceeded),
             _room: room,
         });
-        let outcome = send(request).await;
+        let outcome = next.send(request).await;
         if is_exceeded.get() { Err(self.rule.refuse()) } else { outcome }
     }
 
     /// Only counts a body that passes the cap.
-    pub(super) fn observe(&self, body: &mut Body) {
+    fn observe(&self, body: &mut Body) {
         let (mut left, refusals) = (Some(self.bytes), Arc::clone(&self.rule.refusals));
         *body = Body::wrap(std::mem::take(body).map_frame(move |frame| {
             if let Some(room) = left {

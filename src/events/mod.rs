@@ -1,4 +1,4 @@
-//! Shapes WebSocket messages and server-sent events, from the app to the client.
+//! The stage that shapes WebSocket messages and server-sent events, from the app to the client.
 
 mod budget;
 mod departure;
@@ -26,6 +26,7 @@ use http::header::{
 };
 use http::{HeaderValue, StatusCode};
 use tokio::time::Instant;
+use tower::service_fn;
 
 use self::budget::Budgets;
 use self::departure::Departures;
@@ -35,7 +36,7 @@ use self::notice::Wording;
 use self::policy::Policy;
 use crate::config::{self, Format};
 use crate::http::server::Lasting;
-use crate::http::{Body, Caller, Outcome, Request, Response, Tunnel, fields};
+use crate::http::{Body, Outcome, Request, Response, Stage, Tunnel, fields};
 use crate::telemetry::log::Throttle;
 
 /// What all shaped streams share, whatever their route.
@@ -58,6 +59,17 @@ struct Live {
     streams: Arc<Streams>,
 }
 
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    match request.policy::<Shaper>() {
+        Some(shaper) => Box::pin(shaper.shape(request, next)).await,
+        None => next.send(request).await,
+    }
+}
+
 impl Shaper {
     pub fn new(
         route: &str,
@@ -77,19 +89,15 @@ impl Shaper {
         self.live.policy.store(Arc::clone(&self.policy));
     }
 
-    pub async fn shape<F: Future<Output = Outcome>>(
-        &self,
-        mut request: Request,
-        caller: &Caller,
-        send: impl FnOnce(Request) -> F,
-    ) -> Outcome {
+    async fn shape(&self, mut request: Request, next: impl Stage) -> Outcome {
         // Compressed messages can be neither read nor left out.
         let headers = request.headers_mut();
         fields::set(headers, SEC_WEBSOCKET_EXTENSIONS, None);
         if headers.contains_key(ACCEPT_ENCODING) {
             headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
-        let mut response = send(request).await?;
+        let caller = &request.caller().clone();
+        let mut response = next.send(request).await?;
         let flow = |wording| Flow::new(&self.live, caller, wording);
         if fields::lists(response.headers(), &UPGRADE, "websocket")
             && let Some(Tunnel::Bytes(app)) = response.body_mut().take_tunnel().map(|far| *far)

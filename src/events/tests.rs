@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use super::*;
+use crate::http::Caller;
 
 struct Tab {
     flow: Flow,

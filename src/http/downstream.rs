@@ -1,12 +1,14 @@
 //! The connection that a request came on.
 
 use std::any::Any;
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use http::HeaderMap;
 use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
+use tokio::time::Instant;
 
 use super::Origin;
 use crate::config::{Address, Peer};
@@ -19,16 +21,32 @@ const MAX_LOGINS: usize = 16;
 
 /// A caller's connection. Each of its requests holds a handle on it.
 pub struct Downstream {
+    /// No other connection of this process has it.
+    pub id: u64,
     address: IpAddr,
     identity: Option<String>,
     /// The origins that have been sent a connection-bound login: a service, and its address.
     logins: RefCell<Vec<(Box<str>, Option<Address>)>>,
     private_pools: OnceCell<Rc<dyn Any>>,
+    /// When the caller closed its side, if its answer had not begun a second later. It has most
+    /// likely given up, though its request goes on in case it only half-closed.
+    pub gave_up_at: Cell<Option<Instant>>,
+    /// Set just before the server drops a request to answer it itself, so it is not abandoned.
+    pub is_interrupting: Cell<bool>,
 }
 
 impl Downstream {
     pub fn new(address: IpAddr, identity: Option<String>) -> Self {
-        Self { address, identity, logins: RefCell::default(), private_pools: OnceCell::new() }
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            address,
+            identity,
+            logins: RefCell::default(),
+            private_pools: OnceCell::new(),
+            gave_up_at: Cell::new(None),
+            is_interrupting: Cell::new(false),
+        }
     }
 
     pub fn peer(&self) -> Peer<'_> {

@@ -7,15 +7,28 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body::{Frame, SizeHint};
 
-use super::{Body, BodyError, Response, Stored};
+use super::{Body, BodyError, Outcome, Response, ResponseClass, Stored};
 
 /// Of an answer's status and body.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Fingerprint(pub u64);
 
 impl Fingerprint {
-    pub fn of(stored: &Stored) -> Self {
-        Self::from(hasher(stored.status).update(&stored.body))
+    /// `None` unless the response is a stored one.
+    pub fn of(response: &Response) -> Option<Self> {
+        let Body::Stored(stored) = response.body() else { return None };
+        Some(Self::from(hasher(stored.status).update(&stored.body)))
+    }
+
+    /// As `take`, with `None` for a failure or a 304, which do not tell what the answer is.
+    pub fn of_outcome(outcome: &mut Outcome, ended: impl FnOnce(Option<Self>) + Unpin + 'static) {
+        let is_failure = ResponseClass::of(outcome).is_failure();
+        match outcome {
+            Ok(response) if !is_failure && response.status() != StatusCode::NOT_MODIFIED => {
+                Self::take(response, usize::MAX, ended);
+            }
+            _ => ended(None),
+        }
     }
 
     /// Calls `ended` when the body has gone by, with `None` if it was cut short or too large.

@@ -2,10 +2,14 @@
 
 use h2::Reason;
 use http::{HeaderMap, HeaderName, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::{BodyEnd, BodyError, Response, h2_cause};
 
-pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+/// What is percent-encoded in a status's message, besides all that is not ASCII.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 macro_rules! codes {
     ($($variant:ident = $name:literal;)*) => {
@@ -79,7 +83,7 @@ impl Code {
     }
 
     /// As gRPC's clients map an answer that has no gRPC status.
-    fn of_http_status(status: StatusCode) -> Self {
+    pub fn of_http_status(status: StatusCode) -> Self {
         match status.as_u16() {
             400 => Self::Internal,
             401 => Self::Unauthenticated,
@@ -89,6 +93,12 @@ impl Code {
             _ => Self::Unknown,
         }
     }
+}
+
+pub fn set_status(fields: &mut HeaderMap, code: Code, message: &str) {
+    fields.insert(STATUS, (code as u16).into());
+    let message = utf8_percent_encode(message, ESCAPED).to_string().try_into().ok();
+    fields.extend(message.map(|text| (MESSAGE, text)));
 }
 
 /// `None` if the stream was not reset, but lost with its connection.

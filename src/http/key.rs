@@ -9,7 +9,7 @@ use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
-use super::{Caller, Request, fields};
+use super::{Request, fields};
 use crate::config::{self, Address, Share};
 
 /// Requests with equal keys may share an answer, if they also agree on its `Variant`.
@@ -29,7 +29,7 @@ pub struct Origin<'a> {
 }
 
 /// A route's rule for who is in an answer's audience.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Sharing {
     share: Share,
     key_headers: Vec<HeaderName>,
@@ -40,20 +40,13 @@ impl Sharing {
         Self { share, key_headers: key_headers.iter().map(|name| name.0.clone()).collect() }
     }
 
-    pub fn key(&self, origin: Origin<'_>, request: &Request, caller: &Caller) -> Key {
-        let target = request.uri().path_and_query().map_or("", PathAndQuery::as_str);
-        self.key_for(origin, target, request, caller)
+    pub fn key(&self, request: &Request) -> Key {
+        self.key_for(request.uri().path_and_query().map_or("", PathAndQuery::as_str), request)
     }
 
     /// The key that the request would have if it asked for `target`.
-    pub fn key_for(
-        &self,
-        origin: Origin<'_>,
-        target: &str,
-        request: &Request,
-        caller: &Caller,
-    ) -> Key {
-        let headers = request.headers();
+    pub fn key_for(&self, target: &str, request: &Request) -> Key {
+        let (origin, headers, caller) = (request.origin(), request.headers(), request.caller());
         let mut input = Input::default();
         input.push(origin.service.as_bytes());
         input.push(origin.address.map(Address::to_string).unwrap_or_default().as_bytes());
@@ -261,20 +254,20 @@ impl Input {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::http::Caller;
     use crate::http::fields::from_lines;
 
     fn key(share: Share, lines: &[&str], customer: Option<&str>, user: Option<&str>) -> Key {
         let value = |text: Option<&str>| text.map(|text| text.parse().unwrap());
-        let origin = Origin { service: "users", address: None };
         let mut request = Request::default();
         *request.headers_mut() = from_lines(lines);
-        let caller = Caller {
+        *request.caller_mut() = Caller {
             customer: value(customer),
             user: value(user),
             has_customers: true,
             ..Caller::default()
         };
-        Sharing { share, key_headers: Vec::new() }.key(origin, &request, &caller)
+        Sharing { share, key_headers: Vec::new() }.key(&request)
     }
 
     #[test]

@@ -6,8 +6,9 @@
 use std::sync::LazyLock;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
+use tower::service_fn;
 
-use super::{Problem, ProxyError, fields};
+use super::{Outcome, Problem, ProxyError, Request, Stage, fields};
 
 const MARK: HeaderName = HeaderName::from_static("nearside-loop");
 pub const SUSPICIOUS_CONNECTIONS: usize = 64;
@@ -20,14 +21,18 @@ pub fn mark(headers: &mut HeaderMap) {
     }
 }
 
-pub fn refuse_returning(headers: &HeaderMap) -> Result<(), Problem> {
-    if is_marked(headers) && fields::lists(headers, &MARK, &THIS_SIDECAR) {
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    if is_marked(request.headers()) && fields::lists(request.headers(), &MARK, &THIS_SIDECAR) {
         return Err(Problem::new(
             ProxyError::Loop,
             "the call came back to the sidecar that sent it",
         ));
     }
-    Ok(())
+    next.send(request).await
 }
 
 pub fn is_marked(headers: &HeaderMap) -> bool {

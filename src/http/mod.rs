@@ -2,7 +2,10 @@
 
 mod body;
 mod caller;
+mod causes;
 mod class;
+pub mod classify;
+mod destination;
 pub mod directives;
 mod downstream;
 pub mod fields;
@@ -17,21 +20,28 @@ pub mod properties;
 pub mod remote;
 mod request;
 pub mod reuse;
+mod route;
 pub mod server;
 pub mod spelling;
+mod stage;
 mod stored;
 pub mod target;
+pub mod timeouts;
 pub mod trace;
 mod trail;
 
 pub use body::{Body, BodyEnd, BodyError, Onlooker, Tunnel, h2_cause};
 pub use caller::{Caller, Names};
 pub use class::ResponseClass;
+pub use classify::RequestClass;
+pub use destination::Destination;
 pub use downstream::Downstream;
 pub use fingerprint::Fingerprint;
 pub use key::{Digest, Key, Origin, Sharing, Variant, is_incidental};
 pub use problem::{Dialect, Problem, ProxyError};
 pub use request::Request;
+pub use route::{Direction, Route, RouteTable};
+pub use stage::Stage;
 pub use stored::Stored;
 pub use trail::{MAX_LINKS, Remedy, Trail};
 
@@ -39,11 +49,6 @@ pub type Response = http::Response<Body>;
 
 /// What every stage returns. A problem becomes a response in one place, at the very end.
 pub type Outcome = Result<Response, Problem>;
-
-/// The stages after this one. Work that several requests share takes a clone with it.
-pub trait Next: Clone + 'static {
-    fn send(&self, request: Request) -> impl Future<Output = Outcome>;
-}
 
 /// The most that a request's or response's first line and headers may take, on every hop.
 pub const MAX_HEAD_BYTES: u32 = 96 << 10;

@@ -1,16 +1,13 @@
 //! The sidecar's own errors, and the responses that they become.
 
-use std::fmt::Write;
 use std::sync::Arc;
 
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::time::Instant;
 
+use super::grpc::{self, Code};
 use super::{Body, Response, Stored};
-
-const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 
 /// Cheap to clone, so that a frequent refusal is worded once.
 #[derive(Debug, Clone)]
@@ -22,6 +19,7 @@ pub struct Problem {
 struct Wording {
     rule: Option<(&'static str, String)>,
     error: ProxyError,
+    grpc_code: Code,
     detail: String,
     json: Arc<Stored>,
 }
@@ -68,8 +66,9 @@ proxy_errors! {
 }
 
 /// How a caller expects to hear of a failure.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Dialect {
+    #[default]
     Http,
     Grpc,
 }
@@ -121,7 +120,9 @@ impl Problem {
             json.len()
         );
         let json = Stored::from_lines(status, lines.as_bytes(), json.as_bytes(), Instant::now());
-        let wording = Arc::new(Wording { rule: None, error, detail, json: Arc::new(json) });
+        let grpc_code = grpc_code(status, error);
+        let wording =
+            Arc::new(Wording { rule: None, error, grpc_code, detail, json: Arc::new(json) });
         Self { wording }
     }
 
@@ -140,6 +141,16 @@ impl Problem {
     pub fn by(mut self, kind: &'static str, name: &str) -> Self {
         Arc::make_mut(&mut self.wording).rule = Some((kind, name.to_owned()));
         self
+    }
+
+    /// For a failure that a gRPC client would have reported with another code than its HTTP status gives.
+    pub fn with_grpc_code(mut self, code: Code) -> Self {
+        Arc::make_mut(&mut self.wording).grpc_code = code;
+        self
+    }
+
+    pub fn grpc_code(&self) -> Code {
+        self.wording.grpc_code
     }
 
     pub fn rule(&self) -> Option<(&'static str, &str)> {
@@ -175,36 +186,20 @@ impl Problem {
         *headers = self.as_json().headers();
         headers.remove(CONTENT_LENGTH);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-        headers.insert(GRPC_STATUS, grpc_code(self.status()).into());
-        headers.extend(grpc_message(self.detail()).map(|text| (GRPC_MESSAGE, text)));
+        grpc::set_status(headers, self.grpc_code(), self.detail());
         response
     }
 }
 
-fn grpc_code(status: StatusCode) -> u16 {
-    const DEADLINE_EXCEEDED: u16 = 4;
-    const PERMISSION_DENIED: u16 = 7;
-    const RESOURCE_EXHAUSTED: u16 = 8;
-    const INTERNAL: u16 = 13;
-    const UNAVAILABLE: u16 = 14;
-    const UNAUTHENTICATED: u16 = 16;
+fn grpc_code(status: StatusCode, error: ProxyError) -> Code {
     match status {
-        StatusCode::GATEWAY_TIMEOUT => DEADLINE_EXCEEDED,
-        StatusCode::FORBIDDEN => PERMISSION_DENIED,
-        StatusCode::UNAUTHORIZED => UNAUTHENTICATED,
-        StatusCode::TOO_MANY_REQUESTS | StatusCode::PAYLOAD_TOO_LARGE => RESOURCE_EXHAUSTED,
-        StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE => UNAVAILABLE,
-        _ => INTERNAL,
+        // No deadline has passed, and a client that cannot connect reports this.
+        _ if error == ProxyError::ConnectTimeout => Code::Unavailable,
+        StatusCode::GATEWAY_TIMEOUT => Code::DeadlineExceeded,
+        StatusCode::FORBIDDEN => Code::PermissionDenied,
+        StatusCode::UNAUTHORIZED => Code::Unauthenticated,
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::PAYLOAD_TOO_LARGE => Code::ResourceExhausted,
+        StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE => Code::Unavailable,
+        _ => Code::Internal,
     }
-}
-
-fn grpc_message(text: &str) -> Option<HeaderValue> {
-    let mut encoded = String::with_capacity(text.len());
-    for byte in text.bytes() {
-        match byte {
-            b' '..=b'~' if byte != b'%' => encoded.push(byte.into()),
-            _ => write!(encoded, "%{byte:02X}").ok()?,
-        }
-    }
-    encoded.try_into().ok()
 }

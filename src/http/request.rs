@@ -1,14 +1,21 @@
-//! A request on its way through the stages.
+//! A request, with all that the stages need to know of it.
 
+use std::any::Any;
+use std::cell::RefCell;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::server::InterimSink;
 use super::spelling::Spelling;
-use super::{Body, Downstream, Origin, Remedy, Trail};
+use super::{
+    Body, Caller, Destination, Dialect, Downstream, Key, Origin, Remedy, RequestClass, Route, Trail,
+};
+use crate::config::Peer;
 
 /// Boxed, since every stage's future would otherwise hold and copy a request of its own.
 #[derive(Default)]
@@ -21,23 +28,45 @@ struct Parts {
     interims: Option<InterimSink>,
     trail: Option<Arc<Trail>>,
     downstream: Option<Rc<Downstream>>,
+    route: Option<Arc<Route>>,
+    destination: Destination,
+    caller: Caller,
+    scope: Option<Arc<dyn Any + Send + Sync>>,
+    tried: Option<TriedEndpoints>,
     hints: Hints,
 }
 
-/// What earlier stages know that helps to send it.
+/// The hashes of the endpoints that a call's tries have gone to. Its copies share one list.
+pub type TriedEndpoints = Rc<RefCell<SmallVec<[u64; 4]>>>;
+
+/// What earlier stages tell later ones.
 #[derive(Debug, Clone, Copy, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Hints {
-    /// Requests with the same value are best sent to the same endpoint.
-    pub affinity: Option<u64>,
-    pub deadline: Option<Instant>,
-    /// Set while there are other endpoints to try, so that this one is not waited for.
-    pub has_choice: bool,
-    /// When to give up connecting, so that there is time left for another.
-    pub dial_by: Option<Instant>,
-    /// In observe mode: an earlier stage would have answered it, so later ones count nothing.
-    pub is_spared: bool,
+    pub dialect: Dialect,
+    pub class: RequestClass,
+    /// When it arrived. Absent once it has waited for long, or goes again: then read the clock.
+    pub arrived: Option<Instant>,
+    /// Where it came from, if proxies that are believed say that this is not the peer.
+    pub client: Option<IpAddr>,
     /// The server may know the caller by its connection, so the request shares nothing with others.
     pub is_connection_bound: bool,
+    /// The app forwarded the token of a request that it is serving.
+    pub has_scope_token: bool,
+    /// That request has made a write which an earlier answer to this call could have missed.
+    pub follows_write: bool,
+    /// In observe mode: an earlier stage would have answered it, so later ones count nothing.
+    pub is_spared: bool,
+    /// Requests with the same value are best sent to the same endpoint.
+    pub affinity: Option<u64>,
+    /// When the caller of the request being served stops waiting.
+    pub deadline: Option<Instant>,
+    /// When the route's `timeout`, or that of this try, runs out.
+    pub times_out_at: Option<Instant>,
+    /// Set while there are other endpoints to try, so that this one is not waited for.
+    pub has_choice: bool,
+    /// When to give up connecting, so that there is time left for another endpoint.
+    pub dial_by: Option<Instant>,
 }
 
 impl Request {
@@ -50,42 +79,126 @@ impl Request {
         spelling: Spelling,
         interims: Option<InterimSink>,
     ) -> Self {
-        Self(Box::new(Parts { message, spelling, interims, ..Parts::default() }))
+        let mut request = Self::default();
+        request.0.hints.dialect = Dialect::of(message.headers());
+        (request.0.message, request.0.spelling, request.0.interims) = (message, spelling, interims);
+        request
     }
 
-    /// A request with the same head and no body, whose 1xx responses go to nobody.
+    /// A request like this one with no body, whose 1xx responses go to nobody.
     pub fn copy_head(&self) -> Self {
-        let mut copy = http::Request::new(Body::Empty);
-        *copy.method_mut() = self.method().clone();
-        *copy.uri_mut() = self.uri().clone();
-        *copy.version_mut() = self.version();
-        *copy.headers_mut() = self.headers().clone();
-        let mut copy = Self::from_http1(copy, self.0.spelling.clone(), None);
-        copy.0.hints = self.0.hints;
-        copy.0.downstream.clone_from(&self.0.downstream);
-        copy.set_trail(self.0.trail.clone());
-        copy
+        let mut message = http::Request::new(Body::Empty);
+        *message.method_mut() = self.method().clone();
+        *message.uri_mut() = self.uri().clone();
+        *message.version_mut() = self.version();
+        *message.headers_mut() = self.headers().clone();
+        let own = &*self.0;
+        Self(Box::new(Parts {
+            message,
+            spelling: own.spelling.clone(),
+            interims: None,
+            trail: own.trail.clone(),
+            downstream: own.downstream.clone(),
+            route: own.route.clone(),
+            destination: own.destination.clone(),
+            caller: own.caller.clone(),
+            scope: own.scope.clone(),
+            tried: own.tried.clone(),
+            hints: own.hints,
+        }))
+    }
+
+    /// Makes it work that may serve several requests, so it carries no one request's context.
+    pub fn detach(&mut self) {
+        (self.0.scope, self.0.hints.deadline, self.0.hints.arrived) = (None, None, None);
+    }
+
+    pub fn arrive(&mut self, downstream: Rc<Downstream>, now: Instant) {
+        (self.0.downstream, self.0.hints.arrived) = (Some(downstream), Some(now));
+    }
+
+    /// The time for decisions about it. Most requests never wait, and so never read the clock again.
+    pub fn now(&self) -> Instant {
+        self.0.hints.arrived.unwrap_or_else(Instant::now)
     }
 
     pub fn downstream(&self) -> Option<&Rc<Downstream>> {
         self.0.downstream.as_ref()
     }
 
-    pub fn set_downstream(&mut self, downstream: Rc<Downstream>) {
-        self.0.downstream = Some(downstream);
+    /// Who is at the other end of its connection.
+    pub fn peer(&self) -> Peer<'_> {
+        self.downstream().map_or(IpAddr::from(Ipv4Addr::LOCALHOST).into(), |own| own.peer())
     }
 
-    pub fn track_login(&mut self, origin: Origin<'_>) {
-        self.0.hints.is_connection_bound =
-            self.downstream().is_some_and(|own| own.track_login(origin, self.headers()));
+    /// The peer, with the address of the client that it is a proxy for.
+    pub fn client(&self) -> Peer<'_> {
+        let peer = self.peer();
+        Peer { address: self.0.hints.client.unwrap_or(peer.address).to_canonical(), ..peer }
     }
 
-    pub fn hints(&self) -> Hints {
-        self.0.hints
+    pub fn route(&self) -> &Arc<Route> {
+        static UNROUTED: LazyLock<Arc<Route>> = LazyLock::new(Arc::default);
+        self.0.route.as_ref().unwrap_or_else(|| &UNROUTED)
+    }
+
+    pub fn set_route(&mut self, route: &Arc<Route>, destination: Destination) {
+        (self.0.route, self.0.destination) = (Some(Arc::clone(route)), destination);
+    }
+
+    /// A stage's policy on the request's route. `None` if the stage is off there.
+    pub fn policy<T: Any>(&self) -> Option<Arc<T>> {
+        self.route().policy().cloned()
+    }
+
+    pub fn destination(&self) -> &Destination {
+        &self.0.destination
+    }
+
+    pub fn origin(&self) -> Origin<'_> {
+        Origin { service: &self.route().service, address: self.0.destination.asked() }
+    }
+
+    /// Who may get the same answer, by its route's `share`.
+    pub fn key(&self) -> Key {
+        self.route().sharing.key(self)
+    }
+
+    pub fn caller(&self) -> &Caller {
+        &self.0.caller
+    }
+
+    pub fn caller_mut(&mut self) -> &mut Caller {
+        &mut self.0.caller
+    }
+
+    /// The scope of the request that this call is made for. Its type is the context feature's.
+    pub fn scope<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.0.scope.clone()?.downcast().ok()
+    }
+
+    pub fn set_scope(&mut self, scope: Arc<impl Any + Send + Sync>) {
+        self.0.scope = Some(scope);
+    }
+
+    pub fn tried_endpoints(&mut self) -> TriedEndpoints {
+        Rc::clone(self.0.tried.get_or_insert_default())
+    }
+
+    pub fn hints(&self) -> &Hints {
+        &self.0.hints
     }
 
     pub fn hints_mut(&mut self) -> &mut Hints {
         &mut self.0.hints
+    }
+
+    pub fn class(&self) -> RequestClass {
+        self.0.hints.class
+    }
+
+    pub fn is_grpc(&self) -> bool {
+        self.0.hints.dialect == Dialect::Grpc
     }
 
     /// Set when the request has a span.

@@ -2,12 +2,12 @@
 
 use http::header::{
     CONTENT_TYPE, IF_MATCH, IF_UNMODIFIED_SINCE, PRAGMA, RANGE, SET_COOKIE, TRAILER,
-    TRANSFER_ENCODING, UPGRADE,
+    TRANSFER_ENCODING,
 };
 use http::{HeaderMap, Method, header};
 
 use super::directives::Directives;
-use super::{Key, Request, Variant, fields};
+use super::{Key, Request, RequestClass, Variant, fields};
 
 /// What a request will take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl Demand {
     pub fn of(request: &Request) -> Self {
         if request.method() != Method::GET
             || !request.body().is_empty()
-            || request.hints().is_connection_bound
+            || request.class() != RequestClass::Read
         {
             return Self::Bypass;
         }
@@ -31,7 +31,7 @@ impl Demand {
         let mut has_directives = false;
         for name in headers.keys() {
             match *name {
-                RANGE | IF_MATCH | IF_UNMODIFIED_SINCE | UPGRADE => {
+                RANGE | IF_MATCH | IF_UNMODIFIED_SINCE => {
                     return Self::Bypass;
                 }
                 header::CACHE_CONTROL | PRAGMA => has_directives = true,

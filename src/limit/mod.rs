@@ -1,4 +1,4 @@
-//! Limits on each user, each customer and everyone together, in one pod or across replicas.
+//! The stage that puts limits on each user, each customer and everyone together, in one pod or across replicas.
 
 mod account;
 mod allowance;
@@ -19,16 +19,17 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::time::Instant;
+use tower::service_fn;
 
 use self::counts::{Counts, Seat};
 pub use self::offenders::Offender;
 use self::refusal::Quota;
-pub use self::subject::Subject;
+use self::subject::Subject;
 use self::table::Id;
 use self::tier::{Tier, Tiers};
 use crate::cluster::Link;
-use crate::config::{self, Config, Mode, Pattern, Per, Scope};
-use crate::http::{Body, Names, Onlooker, Outcome, Problem, fields};
+use crate::config::{self, Config, Mode, Pattern, Per, Readings, Scope};
+use crate::http::{Body, Names, Onlooker, Outcome, Problem, Request, Stage, fields};
 use crate::net::Task;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
@@ -53,9 +54,36 @@ struct Limit {
 
 /// A request's places among those in flight.
 #[derive(Default)]
-pub struct Seats(Vec<Seat>);
+struct Seats(Vec<Seat>);
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    let permits = match request.route().policy::<Limits>() {
+        Some(limits) => limits.admit_request(&request)?,
+        None => Seats::default(),
+    };
+    if permits.0.is_empty() {
+        return next.send(request).await;
+    }
+    let mut outcome = next.send(request).await;
+    permits.keep_through(&mut outcome);
+    outcome
+}
 
 impl Limits {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn admit_request(&self, request: &Request) -> Result<Seats, Problem> {
+        let path = &Readings::of(request.method(), request.uri().path());
+        let (caller, client, route) = (request.caller(), request.client(), &request.route().label);
+        self.admit(&Subject { caller, client, path, route }, request.now())
+    }
+
     /// A limit that `previous` also has keeps its buckets, whatever its new rate.
     pub fn new(config: &Config, previous: &Self, link: &Rc<Link>) -> Self {
         let limits = config.inbound.limits.iter();
@@ -68,7 +96,7 @@ impl Limits {
     }
 
     /// Spends one request from every limit, or from none.
-    pub fn admit(&self, subject: &Subject<'_>, now: Instant) -> Result<Seats, Problem> {
+    fn admit(&self, subject: &Subject<'_>, now: Instant) -> Result<Seats, Problem> {
         let mut spent: SmallVec<[(&Limit, Id); 4]> = SmallVec::new();
         let mut seats = Seats::default();
         for (at, limit) in self.0.iter().enumerate() {
@@ -204,8 +232,8 @@ impl Limit {
 
 impl Seats {
     /// Keeps them until the response has been sent. An open stream takes none.
-    pub fn keep_through(self, outcome: &mut Outcome) {
-        if let (Ok(response), false) = (outcome, self.0.is_empty())
+    fn keep_through(self, outcome: &mut Outcome) {
+        if let Ok(response) = outcome
             && matches!(response.body(), Body::Incoming(_) | Body::Wrapped(_))
             && !fields::is_event_stream(response.headers())
         {

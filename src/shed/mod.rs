@@ -1,4 +1,4 @@
-//! Load shedding: gives the app what it can serve at once, and refuses what would only wait.
+//! The stage that sheds load: it gives the app what it can serve at once, and refuses what would only wait.
 
 mod capacity;
 mod gate;
@@ -13,11 +13,12 @@ use http_body::Body as _;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, timeout};
+use tower::service_fn;
 
 use self::gate::{Gate, Ticket, Verdict};
 use self::kind::Kind;
 use crate::config::{self, Readings};
-use crate::http::{Caller, Dialect, Outcome, Problem, Request, fields};
+use crate::http::{Outcome, Problem, Request, ResponseClass, Stage, fields};
 use crate::telemetry::{Counter, Gauge, METRICS};
 
 /// Anyone can claim to be a probe, so only this many at once are taken at their word.
@@ -45,6 +46,17 @@ struct Place<'a> {
     timed_as: Option<Kind>,
 }
 
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    match request.policy::<Shedder>() {
+        Some(shedder) => Box::pin(shedder.pass(request, next)).await,
+        None => next.send(request).await,
+    }
+}
+
 impl Shedder {
     pub fn new(config: &config::Shed, previous: Option<&Arc<Self>>) -> Arc<Self> {
         if let Some(same) = previous.filter(|old| old.config == *config) {
@@ -62,27 +74,24 @@ impl Shedder {
     }
 
     /// A request counts until its response begins, so an open stream never does.
-    pub async fn pass<F: Future<Output = Outcome>>(
-        &self,
-        request: Request,
-        caller: &Caller,
-        send: impl FnOnce(Request) -> F,
-    ) -> Outcome {
+    async fn pass(&self, mut request: Request, next: impl Stage) -> Outcome {
         let path = Readings::of(request.method(), request.uri().path());
         let probe = kind::is_probe(&request).then(|| self.probes.try_acquire().ok()).flatten();
         if probe.is_some() || path.is_surely(&self.config.except) {
-            return send(request).await;
+            return next.send(request).await;
         }
-        let is_timed = Dialect::of(request.headers()) == Dialect::Grpc
+        let is_timed = request.is_grpc()
             || request.body().size_hint().upper().is_some_and(|size| size <= MAX_TIMED_UPLOAD);
         let kind = is_timed.then(|| Kind::of(request.method(), &path));
 
-        let mut place = self.enter(kind::customer(caller)).await?;
+        let mut place = self.enter(kind::customer(request.caller())).await?;
         place.timed_as = kind;
-        let outcome = send(request).await;
+        request.hints_mut().arrived = None;
+        let outcome = next.send(request).await;
         let is_telling = match &outcome {
             Ok(response) => {
-                !response.status().is_server_error() && !fields::is_event_stream(response.headers())
+                !ResponseClass::of_response(response).is_failure()
+                    && !fields::is_event_stream(response.headers())
             }
             Err(problem) => problem.status() == http::StatusCode::GATEWAY_TIMEOUT,
         };

@@ -1,7 +1,6 @@
 //! Takes connections from a listener and gives each to a pipeline on a worker.
 
 use std::net::IpAddr;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use tokio::net::TcpStream;
@@ -9,35 +8,34 @@ use tokio::task::spawn_local;
 use tokio::time::Instant;
 
 use super::listeners::{Listener, Opened};
-use super::port::{Pipeline, Port};
+use super::port::Port;
+use super::routing::Router;
 use super::workers::Workers;
 use crate::admin::{Access, Admin, Status};
-use crate::http::server;
+use crate::http::{Direction, server};
 use crate::net::{self, Accepted, Guard, Room, Stream};
 use crate::telemetry::log::Throttle;
-use crate::telemetry::{Counted, Direction, METRICS};
-use crate::upstream::Client;
+use crate::telemetry::{Counted, METRICS};
 
-pub fn start<P: Pipeline>(opened: Opened<P>, workers: &Arc<Workers>) {
+pub fn start<P: Router>(opened: Opened<P>, workers: &Arc<Workers>) {
     let labels = [("direction", P::DIRECTION.name())];
     let accepted = METRICS.connections_accepted.series(&labels);
     let open = METRICS.connections_open.series(&labels);
     let dealer = Arc::clone(workers);
-    workers.run_on(Workers::FIRST, move |client| {
-        let client = Rc::clone(client);
+    workers.run_on(Workers::FIRST, move || {
         spawn_local(accept(opened, move |listener, Accepted { socket, peer, room }, guard| {
             let room = if P::DIRECTION == Direction::Outbound { Room::Enough } else { room };
             accepted.inc();
             let caller =
                 Newcomer { listener, peer: peer.ip(), room, guard, _counted: Counted::new(&open) };
             match dealer.next_in_turn() {
-                Workers::FIRST => caller.spawn(socket, &client),
+                Workers::FIRST => caller.spawn(socket),
                 // A socket that cannot be moved is already dead.
                 other => {
                     let Ok(socket) = socket.into_std() else { return };
-                    dealer.run_on(other, move |client| {
+                    dealer.run_on(other, move || {
                         let Ok(socket) = TcpStream::from_std(socket) else { return };
-                        caller.spawn(socket, client);
+                        caller.spawn(socket);
                     });
                 }
             }
@@ -82,9 +80,9 @@ struct Newcomer<P> {
     _counted: Counted,
 }
 
-impl<P: Pipeline> Newcomer<P> {
-    fn spawn(self, socket: TcpStream, client: &Rc<Client>) {
-        let port = Port::new(&self.listener, self.peer, client);
+impl<P: Router> Newcomer<P> {
+    fn spawn(self, socket: TcpStream) {
+        let port = Port::new(&self.listener, self.peer);
         spawn_local(async move {
             let (whole, stream) = (self, Stream::tcp(socket));
             if whole.room == Room::Enough {

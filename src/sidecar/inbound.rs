@@ -1,176 +1,42 @@
-//! The way of a request from a caller to this pod's app.
+//! The pipeline of a request from a caller to this pod's app.
+//!
+//! A request goes down the list, and its answer comes back up. Each line names the module of one
+//! stage, under `src/`. The request has its route already (`routing/inbound.rs`), and a stage that
+//! has no policy on that route passes it straight on.
 
-use std::sync::Arc;
-use std::time::Duration;
+use tower::ServiceBuilder;
 
-use http::{Method, StatusCode};
+use crate::http::{Stage, classify};
+use crate::{cache, caller, context, deny, events, limit, shed, survey, telemetry, upstream};
 
-use super::app::App;
-use super::port::{Arrival, Heading, Pipeline};
-use super::routes::{Route, Routes};
-use super::services::OwnService;
-use crate::caller::{self, Identifier};
-use crate::config::{Mode, Patience, Peer, Protocol, Readings};
-use crate::context::Context;
-use crate::deny::Rules;
-use crate::http::{Caller, Names, Origin, Outcome, Problem, Request, target};
-use crate::limit::{Limits, Subject};
-use crate::net::Ends;
-use crate::net::tls::Acceptor;
-use crate::shed::Shedder;
-use crate::survey::Survey;
-use crate::telemetry::{Direction, Observer, RouteMeter, Site};
-use crate::upstream::Destination;
-
-pub struct Inbound {
-    pub mode: Mode,
-    pub is_guarded: bool,
-    pub survey: Option<(Arc<Survey>, Names)>,
-    /// By `Protocol`.
-    pub acceptors: Option<Arc<[Acceptor; 2]>>,
-    pub routes: Arc<Routes>,
-    pub observer: Option<Arc<Observer>>,
-    pub deny: Arc<Rules>,
-    pub identifier: Arc<Identifier>,
-    pub limits: Arc<Limits>,
-    pub shedder: Option<Arc<Shedder>>,
-    /// Set when other sidecars are told of writes.
-    pub own_service: Option<OwnService>,
-    pub context: Option<Arc<Context>>,
-    pub app: App,
-    pub timeout: Option<Duration>,
-    pub patience: Patience,
-}
-
-impl Pipeline for Inbound {
-    const DIRECTION: Direction = Direction::Inbound;
-
-    async fn serve(&self, mut request: Request, arrival: Arrival<'_>) -> Outcome {
-        target::address_to_origin(&mut request);
-        let route = self.routes.of(&request);
-        let (direction, peer) = (Self::DIRECTION, arrival.peer);
-        let client = self.identifier.client(request.headers(), peer);
-        let site =
-            Site { direction, peer, client: client.address, service: "", route: &route.naming };
-        let record = self.observer.as_ref().and_then(|observer| observer.begin(&mut request, site));
-        let mut outcome = self.admit(route, client, request, arrival).await;
-        route.meter.record(&mut outcome, arrival.now, record);
-        outcome
-    }
-
-    fn meter(&self) -> &RouteMeter {
-        &self.routes.other.meter
-    }
-
-    async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
-        self.app.heading(ends)
-    }
-
-    fn protocol(&self) -> Protocol {
-        self.app.protocol()
-    }
-
-    fn patience(&self) -> Patience {
-        self.patience
-    }
-
-    fn is_guarded(&self) -> bool {
-        self.is_guarded
-    }
-
-    fn acceptor(&self, protocol: Protocol) -> Option<&Acceptor> {
-        Some(&self.acceptors.as_ref()?[protocol as usize])
-    }
-
-    fn tunnel_for(
-        &self,
-        peer: Peer<'_>,
-        heading: Option<&Heading>,
-    ) -> Result<Destination, Problem> {
-        self.deny.judge_connection(peer)?;
-        Ok(self.app.destination(heading)?.into_owned())
-    }
-}
-
-impl Inbound {
-    async fn admit(
-        &self,
-        route: &Route,
-        client: Peer<'_>,
-        mut request: Request,
-        arrival: Arrival<'_>,
-    ) -> Outcome {
-        // The port leads to its app and nowhere else, whatever the request's target says.
-        if request.method() == Method::CONNECT {
-            return Err(Problem::refusal(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "this port is not a proxy",
-            ));
-        }
-        caller::name_peer(&mut request, arrival.peer, self.acceptors.is_some());
-        request.track_login(Origin { service: "", address: None });
-        let size_cap = self.deny.judge(&mut request, client)?;
-        let caller = self
-            .identifier
-            .identify(&mut request, arrival.peer, (Self::DIRECTION, self.mode))
-            .await?;
-        if let Some((survey, names)) = &self.survey {
-            survey.note_request(&request, &caller, *names, arrival.now);
-        }
-        let path = Readings::of(request.method(), request.uri().path());
-        let subject = Subject { caller: &caller, client, path: &path, route: &route.label };
-        let seats = self.limits.admit(&subject, arrival.now)?;
-
-        let stages = Stages { port: self, route, caller: &caller, arrival };
-        let mut outcome = match size_cap {
-            Some(cap) => Box::pin(cap.enforce(request, |request| stages.shed(request))).await,
-            None => stages.shed(request).await,
-        };
-        seats.keep_through(&mut outcome);
-        outcome
-    }
-}
-
-/// The stages of a request that has been admitted, each of which hands on to the one below it.
-struct Stages<'a> {
-    port: &'a Inbound,
-    route: &'a Route,
-    caller: &'a Caller,
-    arrival: Arrival<'a>,
-}
-
-impl Stages<'_> {
-    async fn shed(&self, request: Request) -> Outcome {
-        let next = |request| self.shape_events(request);
-        match &self.port.shedder {
-            Some(shedder) => Box::pin(shedder.pass(request, self.caller, next)).await,
-            None => next(request).await,
-        }
-    }
-
-    async fn shape_events(&self, request: Request) -> Outcome {
-        let next = |request| self.open_scope(request);
-        match &self.route.shaper {
-            Some(shaper) => Box::pin(shaper.shape(request, self.caller, next)).await,
-            None => next(request).await,
-        }
-    }
-
-    async fn open_scope(&self, mut request: Request) -> Outcome {
-        let (
-            Inbound { context, own_service, app, timeout, .. },
-            Arrival { client, now, heading, .. },
-        ) = (self.port, self.arrival);
-        let app = &*app.destination(heading)?;
-        let scope = context.as_deref().map(|on| on.open(&mut request, self.caller.clone(), now));
-        let send = |request| client.send(app, *timeout, request, now);
-        let outcome = match own_service.as_ref().and_then(|own| own.write_by(&request)) {
-            Some((cache, write)) => Box::pin(cache.write(write, request, send)).await,
-            None => send(request).await,
-        };
-        match scope {
-            Some(scope) => scope.close(outcome),
-            None => outcome,
-        }
-    }
+pub fn pipeline() -> impl Stage {
+    ServiceBuilder::new()
+        // Says where the request came from. First, since spans, rules and limits all need that.
+        .layer_fn(caller::peer::layer)
+        // Counts, times, traces and logs. Above every refusal, so that those are recorded too.
+        .layer_fn(telemetry::request::layer)
+        // 403 or 413 by rule. Before the caller is named, so a denied request costs no signature check.
+        .layer_fn(deny::layer)
+        // Names the customer, user and plan, or answers 401.
+        .layer_fn(caller::layer)
+        // A read, a write or a stream.
+        .layer_fn(classify::layer)
+        // In observe mode, notes who asks for what. Before the limits, to see the whole demand.
+        .layer_fn(survey::layer)
+        // 429 by caller. Before shedding, so that one caller's flood never fills the queue.
+        .layer_fn(limit::layer)
+        // 413 for a body of unknown length. It holds bodies back, so only for admitted callers.
+        .layer_fn(deny::size::layer)
+        // Queues what the app cannot take at once, and answers 503 in an overload.
+        .layer_fn(shed::layer)
+        // Shapes the WebSocket or event stream that the app answers with.
+        .layer_fn(events::layer)
+        // Opens the scope that the app's own calls will join.
+        .layer_fn(context::open::layer)
+        // Tells other sidecars' caches of a write to this service.
+        .layer_fn(cache::invalidate::layer)
+        // 504 if the app is too slow to start its answer. Time in the queue does not count.
+        .layer_fn(upstream::timeout::layer)
+        // Sends it to the app, on a pooled connection.
+        .service(upstream::send::service())
 }

@@ -1,19 +1,14 @@
 //! Wires the features into a running sidecar, and sees it through its life.
 
-mod app;
 mod connection;
-mod directory;
 mod drain;
 mod handshake;
 mod inbound;
 mod listeners;
 mod outbound;
 mod port;
-mod reaching;
 mod reload;
-mod routes;
-mod services;
-mod shared;
+mod routing;
 mod sharing;
 mod snapshot;
 mod state;

@@ -20,10 +20,10 @@ pub struct Sharing {
 
 impl Sharing {
     pub fn apply(&mut self, snapshot: &Snapshot) {
-        self.link.configure(snapshot.config.cluster.as_ref());
+        self.link.configure(snapshot.config().cluster.as_ref());
         let services = snapshot.directory.cached_services();
-        let interest = Interest { cache: Arc::clone(&snapshot.cache), services };
-        match (&snapshot.config.cluster, &self.running) {
+        let interest = Interest { cache: Arc::clone(&snapshot.common.cache), services };
+        match (&snapshot.config().cluster, &self.running) {
             (None, _) => {
                 self.running = None;
                 METRICS.invalidation_subscriptions.set(0);

@@ -4,43 +4,31 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::app::App;
-use super::directory::Directory;
-use super::inbound::Inbound;
 use super::listeners::Wanted;
-use super::outbound::Outbound;
-use super::routes::Routes;
-use super::services::OwnService;
+use super::routing::{App, Common, Directory, InboundRouter, InboundRules, OutboundRouter};
 use super::sharing::Sharing;
 use crate::admin::{Access, Current};
 use crate::cache::Cache;
 use crate::caller::Identifier;
-use crate::config::{self, Config, Listen, Protocol};
+use crate::config::{self, Config, InboundRoute, Listen};
 use crate::context::Context;
-use crate::deny::Rules;
-use crate::events::Streams;
-use crate::http::Names;
+use crate::events::{Shaper, Streams};
 use crate::kube::Finder;
 use crate::limit::Limits;
-use crate::net::tls::{Acceptor, TlsError};
+use crate::net::tls::TlsError;
 use crate::shed::Shedder;
 use crate::survey::Survey;
 use crate::telemetry::{Exporter, Observer};
-use crate::upstream::Destination;
 
 pub struct Snapshot {
     /// As it was given. The rest is built from what its modes leave of it.
     pub given: Arc<Config>,
-    pub config: Arc<Config>,
-    survey: Option<Arc<Survey>>,
-    pub limits: Arc<Limits>,
-    pub cache: Arc<Cache>,
-    observer: Option<Arc<Observer>>,
-    identifier: Arc<Identifier>,
-    context: Option<Arc<Context>>,
+    pub common: Common,
     pub directory: Arc<Directory>,
+    pub limits: Arc<Limits>,
     pub shedder: Option<Arc<Shedder>>,
-    pub routes: Arc<Routes>,
+    /// In the order of `inbound.routes`.
+    pub shapers: Vec<Option<Arc<Shaper>>>,
 }
 
 impl Snapshot {
@@ -52,97 +40,82 @@ impl Snapshot {
         streams: &Arc<Streams>,
         finder: Option<Arc<Finder>>,
     ) -> Result<Self, TlsError> {
-        let config = given.in_effect();
+        let (config, old) = (Arc::new(given.in_effect()), previous.map(|old| &old.common));
+        let old_context = old.and_then(|old| old.context.as_deref());
         let survey = || {
-            previous
-                .and_then(|old| old.survey.clone())
+            old.and_then(|old| old.survey.clone())
                 .unwrap_or_else(|| Survey::new(Instant::now()).into())
         };
-        let old_limits = previous.map(|old| Arc::clone(&old.limits)).unwrap_or_default();
-        let old_context = previous.and_then(|old| old.context.as_deref());
-        let context =
-            config.context.as_ref().map(|own| Context::new(own, &config.caller, old_context));
-        let old_shedder = previous.and_then(|old| old.shedder.as_ref());
-        let cache = Cache::new(&config.cache, previous.map(|old| &*old.cache));
+        let cache = Cache::new(&config.cache, old.map(|old| &*old.cache));
         let announcer = config.cluster.as_ref().map(|_| Arc::clone(&sharing.announcer));
-        Ok(Self {
-            observer: Observer::new(&config, exporter),
-            routes: Arc::new(Routes::new(&config, streams, previous.map(|old| &*old.routes))),
-            shedder: config.inbound.shed.as_ref().map(|own| Shedder::new(own, old_shedder)),
-            context: context.map(Arc::new),
-            limits: Arc::new(Limits::new(&config, &old_limits, &sharing.link)),
+        let common = Common {
+            config: Arc::clone(&config),
             cache: Arc::new(cache.announcing_to(announcer)),
-            identifier: Identifier::new(&config.caller, previous.map(|old| &old.identifier)),
+            identifier: Identifier::new(&config.caller, old.map(|old| &old.identifier)),
+            context: config
+                .context
+                .as_ref()
+                .map(|own| Arc::new(Context::new(own, &config.caller, old_context))),
+            survey: config.observes_calls().then(survey),
+            tracer: Observer::new(&config, exporter),
+        };
+        let old_limits = previous.map(|old| Arc::clone(&old.limits)).unwrap_or_default();
+        let old_shedder = previous.and_then(|old| old.shedder.as_ref());
+        let shaper = |route: &InboundRoute| {
+            let label = route.label();
+            let old = previous.and_then(|old| old.shaper_named(&label));
+            Some(Arc::new(Shaper::new(&label, route.events.as_ref()?, streams, old)))
+        };
+        Ok(Self {
+            given: Arc::new(given),
             directory: Arc::new(Directory::new(
-                &config,
+                &common,
                 finder,
                 previous.map(|old| &*old.directory),
             )?),
-            survey: config.observes_calls().then(survey),
-            config: Arc::new(config),
-            given: Arc::new(given),
+            limits: Arc::new(Limits::new(&config, &old_limits, &sharing.link)),
+            shedder: config.inbound.shed.as_ref().map(|own| Shedder::new(own, old_shedder)),
+            shapers: config.inbound.routes.iter().map(shaper).collect(),
+            common,
         })
     }
 
-    pub fn inbound_ports(&self) -> Result<Vec<Wanted<Inbound>>, TlsError> {
-        let deny = Arc::new(Rules::new(&self.config.inbound.deny));
-        let announced_as = self.config.name.as_deref().filter(|_| self.config.cluster.is_some());
-        let own_service =
-            announced_as.map(|name| OwnService::new(name, &self.directory, &self.cache));
-        let for_both = |tls| -> Result<_, TlsError> {
-            Ok(Arc::new([Acceptor::new(tls, Protocol::Http)?, Acceptor::new(tls, Protocol::Tcp)?]))
-        };
-        let acceptors = self.config.tls.as_ref().map(for_both).transpose()?;
-        let listed = self.config.inbound.ports.iter().map(|port| {
-            let app = App::At(Destination::App(port.app.clone()), port.protocol);
+    pub fn config(&self) -> &Config {
+        &self.common.config
+    }
+
+    fn shaper_named(&self, label: &str) -> Option<&Shaper> {
+        let all = self.config().inbound.routes.iter().zip(&self.shapers);
+        all.filter(|(route, _)| route.label() == label).find_map(|(_, shaper)| shaper.as_deref())
+    }
+
+    pub fn inbound_ports(&self) -> Result<Vec<Wanted<InboundRouter>>, TlsError> {
+        let Self { common, directory, limits, shedder, shapers, .. } = self;
+        let rules = InboundRules::new(common, directory, limits, shedder.as_ref(), shapers)?;
+        let listed = self.config().inbound.ports.iter().map(|port| {
+            let app = App::At(port.app.clone(), port.protocol);
             (port.listen, app, port.timeout.and_then(|timeout| timeout.0))
         });
-        let of_pod = self.config.pod.iter().flat_map(|pod| {
+        let of_pod = self.config().pod.iter().flat_map(|pod| {
             pod.inbound
                 .iter()
                 .map(|port| (port.listen, App::InPod(*port, pod.protocols.clone()), None))
         });
         let port = |(at, (listen, app, timeout))| {
-            let inbound = Inbound {
-                mode: self.config.mode,
-                survey: self.survey.clone().map(|survey| (survey, Names::new(&self.config.caller))),
-                is_guarded: self.config.has_rules_for_http(),
-                acceptors: acceptors.clone(),
-                routes: Arc::clone(&self.routes),
-                deny: Arc::clone(&deny),
-                shedder: self.shedder.clone(),
-                own_service: own_service.clone(),
-                observer: self.observer.clone(),
-                identifier: Arc::clone(&self.identifier),
-                context: self.context.clone(),
-                limits: Arc::clone(&self.limits),
-                app,
-                timeout,
-                patience: self.config.inbound.patience,
-            };
-            required(format!("inbound.ports.{at}"), listen, inbound)
+            required(format!("inbound.ports.{at}"), listen, rules.router(app, timeout))
         };
         Ok(listed.chain(of_pod).enumerate().map(port).collect())
     }
 
-    pub fn outbound_ports(&self) -> Vec<Wanted<Outbound>> {
-        let outbound = |service: Option<&str>| Outbound {
-            mode: self.config.mode,
-            survey: self.survey.clone(),
-            directory: Arc::clone(&self.directory),
-            only: service.and_then(|name| self.directory.find(name)).cloned(),
-            observer: self.observer.clone(),
-            identifier: Arc::clone(&self.identifier),
-            context: self.context.clone(),
-            cache: Arc::clone(&self.cache),
-        };
-        let shared = self.config.outbound.iter();
+    pub fn outbound_ports(&self) -> Vec<Wanted<OutboundRouter>> {
+        let outbound = |service: Option<&str>| OutboundRouter::new(&self.directory, service);
+        let shared = self.config().outbound.iter();
         let shared =
             shared.map(|config| required("outbound".into(), config.listen, outbound(None)));
-        let own = self.config.services.iter().filter_map(|(name, service)| {
+        let own = self.config().services.iter().filter_map(|(name, service)| {
             Some(required(format!("services.{name}"), service.listen?, outbound(Some(name))))
         });
-        let over_v6 = self.config.pod.as_ref().and_then(|pod| pod.outbound_v6);
+        let over_v6 = self.config().pod.as_ref().and_then(|pod| pod.outbound_v6);
         let over_v6 = over_v6.map(|listen| required("outbound.v6".into(), listen, outbound(None)));
         shared.chain(over_v6).chain(own).collect()
     }
@@ -150,19 +123,19 @@ impl Snapshot {
     pub fn shown(&self) -> Current {
         Current {
             config: Arc::clone(&self.given),
-            cache: Arc::clone(&self.cache),
+            cache: Arc::clone(&self.common.cache),
             limits: Arc::clone(&self.limits),
             endpoints: self
                 .directory
                 .endpoints()
                 .map(|(name, own)| (name.to_owned(), Arc::clone(own)))
                 .collect(),
-            survey: self.survey.clone(),
+            survey: self.common.survey.clone(),
         }
     }
 
     pub fn admin_ports(&self) -> Vec<Wanted<Access>> {
-        let config::Admin { listen, probes } = self.config.admin;
+        let config::Admin { listen, probes } = self.config().admin;
         let full = Wanted {
             // A second sidecar on a host should not fail over a port that nobody asked for.
             is_optional: listen.is_none(),

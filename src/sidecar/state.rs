@@ -7,16 +7,15 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, timeout};
 
-use super::inbound::Inbound;
 use super::listeners::Listeners;
-use super::outbound::Outbound;
+use super::routing::{InboundRouter, OutboundRouter};
 use super::sharing::Sharing;
 use super::snapshot::Snapshot;
 use super::workers::Workers;
 use super::{StartError, connection};
 use crate::admin::{Access, Status};
 use crate::config::{self, Config};
-use crate::events::{Shaper, Streams};
+use crate::events::Streams;
 use crate::kube::{Agent, Finder};
 use crate::net::{Dialer, OwnPort, Phase, Task};
 use crate::telemetry::Exporter;
@@ -25,8 +24,8 @@ const MAX_DEFAULT_WORKERS: usize = 2;
 
 pub struct State {
     pub status: Arc<Status>,
-    pub inbound: Listeners<Inbound>,
-    pub outbound: Listeners<Outbound>,
+    pub inbound: Listeners<InboundRouter>,
+    pub outbound: Listeners<OutboundRouter>,
     pub streams: Arc<Streams>,
     admin: Listeners<Access>,
     snapshot: Option<Snapshot>,
@@ -73,22 +72,22 @@ impl State {
         let outbound = self.outbound.plan(snapshot.outbound_ports())?;
         let admin = self.admin.plan(snapshot.admin_ports())?;
 
-        let telemetry = &snapshot.config.telemetry;
-        if self.snapshot.as_ref().is_none_or(|old| old.config.telemetry != *telemetry) {
+        let telemetry = &snapshot.config().telemetry;
+        if self.snapshot.as_ref().is_none_or(|old| old.config().telemetry != *telemetry) {
             self.exporting = self.exporter.start(telemetry).map(Task::spawn);
         }
-        self.streams.memory.set_max(snapshot.config.events.max_size.bytes());
-        snapshot.routes.shapers().for_each(Shaper::apply_to_open_streams);
+        self.streams.memory.set_max(snapshot.config().events.max_size.bytes());
+        snapshot.shapers.iter().flatten().for_each(|shaper| shaper.apply_to_open_streams());
         let inbound = self.inbound.commit(inbound);
         let outbound = self.outbound.commit(outbound);
         let admin = self.admin.commit(admin);
         self.dialer.set_own_ports(self.own_ports());
         self.status.set_current(snapshot.shown());
-        if wanted_workers(&snapshot.config) != self.worker_count() {
+        if wanted_workers(snapshot.config()) != self.worker_count() {
             tracing::warn!("the new number of `workers` takes effect at the next start");
         }
-        let known = self.snapshot.as_ref().map(|old| config::warnings(&old.config));
-        for warning in config::warnings(&snapshot.config) {
+        let known = self.snapshot.as_ref().map(|old| config::warnings(old.config()));
+        for warning in config::warnings(snapshot.config()) {
             if !known.iter().flatten().any(|old| *old == warning) {
                 tracing::warn!("{warning}");
             }
@@ -117,7 +116,7 @@ impl State {
         mimalloc::collect(false);
         if let Some(snapshot) = &self.snapshot {
             snapshot.limits.tidy(now);
-            snapshot.cache.tidy();
+            snapshot.common.cache.tidy();
             snapshot.directory.tidy(now);
             snapshot.shedder.iter().for_each(|shedder| shedder.tidy(now));
         }

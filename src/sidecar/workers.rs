@@ -2,7 +2,6 @@
 //! between tasks and wakes no other thread.
 
 use std::io;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -13,11 +12,11 @@ use tokio::time::sleep;
 
 use crate::net::{Dialer, Task, runtime};
 use crate::telemetry::METRICS;
-use crate::upstream::Client;
+use crate::upstream::Pools;
 
 const TIDY_EVERY: Duration = Duration::from_secs(2);
 
-type Job = Box<dyn FnOnce(&Rc<Client>) + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Workers {
     /// Each job is a listener or a connection, so their caps bound these queues.
@@ -42,7 +41,7 @@ impl Workers {
         self.turn.fetch_add(1, Ordering::Relaxed) % self.count()
     }
 
-    pub fn run_on(&self, worker: usize, job: impl FnOnce(&Rc<Client>) + Send + 'static) {
+    pub fn run_on(&self, worker: usize, job: impl FnOnce() + Send + 'static) {
         // A worker lives as long as its queue.
         let _ = self.queues[worker].send(Box::new(job));
     }
@@ -58,10 +57,10 @@ fn start_one(number: usize, dialer: Arc<Dialer>) -> io::Result<UnboundedSender<J
         };
         drop(report);
         runtime.block_on(async move {
-            let client = Rc::new(Client::new(dialer));
+            Pools::install(dialer);
             let _tidying = Task::spawn(tidy(number));
             while let Some(job) = jobs.recv().await {
-                job(&client);
+                job();
             }
         });
         // Only when the process is ending, which must not wait for tasks to be dropped in turn.

@@ -1,4 +1,4 @@
-//! What a sidecar in observe mode learns of its traffic, for `nearside advise`.
+//! The stage in which a sidecar in observe mode learns of its traffic, for `nearside advise`.
 //!
 //! It has a fixed size. Of bodies, queries, ids and header values it holds only digests.
 
@@ -16,6 +16,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, Method, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tower::service_fn;
 
 use self::callers::Callers;
 use self::repeats::{Lookup, Repeats};
@@ -24,11 +25,19 @@ use self::view::{Forwarding, Step, View};
 use crate::config::{Address, Config, Service};
 use crate::http::reuse::{self, Demand};
 use crate::http::trace;
-use crate::http::{Caller, Digest, Fingerprint, Key, Names, Origin, Outcome, Request};
+use crate::http::{
+    Digest, Direction, Fingerprint, Key, Names, Outcome, Request, RequestClass, ResponseClass,
+    Stage,
+};
 
 const MAX_STEPS: usize = 4096;
 /// A larger answer would not be cached by default.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
+
+pub struct Policy {
+    pub survey: Arc<Survey>,
+    pub names: Names,
+}
 
 pub struct Survey {
     began: Instant,
@@ -44,17 +53,8 @@ struct Calls {
     forwarding: Forwarding,
 }
 
-/// An outbound call as it is about to be sent.
-pub struct Call<'a> {
-    pub origin: Origin<'a>,
-    /// The label of its route in the config, or nothing.
-    pub route: String,
-    pub key: Key,
-    pub has_scope: bool,
-}
-
 /// A call whose answer is still to come.
-pub struct Sighting {
+struct Sighting {
     survey: Arc<Survey>,
     service: String,
     route: String,
@@ -66,7 +66,34 @@ pub struct Sighting {
     place: u64,
     trace: Option<u128>,
     has_scope: bool,
+    is_write: bool,
     sent: Instant,
+}
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    match request.policy::<Policy>() {
+        Some(policy) => Box::pin(policy.record(request, next)).await,
+        None => next.send(request).await,
+    }
+}
+
+impl Policy {
+    async fn record(&self, request: Request, next: impl Stage) -> Outcome {
+        if request.route().direction == Direction::Inbound {
+            let second = self.survey.micros(request.now()) / 1_000_000;
+            let (path, caller) = (request.uri().path(), request.caller());
+            self.survey.callers.lock().note(path, caller, self.names, second);
+            return next.send(request).await;
+        }
+        let sighting = self.survey.begin(&request);
+        let mut outcome = next.send(request).await;
+        sighting.end_with(&mut outcome);
+        outcome
+    }
 }
 
 impl Survey {
@@ -74,38 +101,32 @@ impl Survey {
         Self { began: now, calls: Mutex::default(), callers: Mutex::default() }
     }
 
-    pub fn note_request(&self, request: &Request, caller: &Caller, names: Names, now: Instant) {
-        self.callers.lock().note(request.uri().path(), caller, names, self.micros(now) / 1_000_000);
-    }
-
-    pub fn begin(self: &Arc<Self>, call: Call<'_>, request: &Request, sent: Instant) -> Sighting {
+    fn begin(self: &Arc<Self>, request: &Request) -> Sighting {
+        let (origin, key) = (request.origin(), request.key());
         let (uri, headers) = (request.uri(), request.headers());
-        let server = (call.origin.service, call.origin.address);
+        let server = (origin.service, origin.address);
         let lookup = (Demand::of(request) == Demand::Any).then(|| {
             let resource = digest(&(server, uri.path(), uri.query()));
             (
-                Lookup::new(call.key.digest.short(), resource, headers, uri.query().is_some()),
+                Lookup::new(key.digest.short(), resource, headers, uri.query().is_some()),
                 headers.clone(),
             )
         });
-        let unlisted = || call.origin.address.and_then(Address::host).unwrap_or_default();
+        let unlisted = || origin.address.and_then(Address::host).unwrap_or_default();
         Sighting {
             survey: Arc::clone(self),
-            service: if call.origin.service.is_empty() {
-                unlisted()
-            } else {
-                call.origin.service.to_owned()
-            },
-            route: call.route,
+            service: if origin.service.is_empty() { unlisted() } else { origin.service.to_owned() },
+            route: request.route().label.clone(),
             method: request.method().clone(),
             path: uri.path().to_owned(),
-            key: call.key,
+            key,
             lookup,
             place: digest(&(server, uri.path())),
             trace: trace::extract(headers)
                 .map(|own| u128::from_be_bytes(own.trace_id().to_bytes())),
-            has_scope: call.has_scope,
-            sent,
+            has_scope: request.hints().has_scope_token,
+            is_write: request.class() == RequestClass::Write,
+            sent: request.now(),
         }
     }
 
@@ -135,12 +156,12 @@ impl Survey {
 }
 
 impl Sighting {
-    pub fn end_with(self, outcome: &mut Outcome) {
+    fn end_with(self, outcome: &mut Outcome) {
         let (Ok(response), Some((_, asked))) = (outcome, &self.lookup) else {
             return self.record(None, false);
         };
         let status = response.status();
-        if status.is_server_error() || status == StatusCode::NOT_MODIFIED {
+        if ResponseClass::of_response(response).is_failure() || status == StatusCode::NOT_MODIFIED {
             return self.record(None, false);
         }
         let is_shareable = status == StatusCode::OK
@@ -157,7 +178,7 @@ impl Sighting {
         forwarding.calls += 1;
         forwarding.with_trace += u64::from(self.trace.is_some());
         forwarding.with_state += u64::from(self.has_scope);
-        if !self.method.is_safe() {
+        if self.is_write {
             repeats.note_write(self.place, ended);
         }
         let Some(shape) = shapes.of(&self.service, &self.route, &self.method, &self.path) else {
@@ -193,7 +214,7 @@ impl Sighting {
             pattern: shape.pattern.clone(),
             lookup: answer
                 .map(|own| (within_trace(&self.key.digest.0), within_trace(&own.0.to_be_bytes()))),
-            is_write: !self.method.is_safe(),
+            is_write: self.is_write,
             has_scope: self.has_scope,
             hits,
             sent: micros(now.saturating_duration_since(self.sent)),

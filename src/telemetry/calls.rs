@@ -2,8 +2,6 @@
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
-use http::StatusCode;
-
 use super::table::{Labels, Table};
 use super::{Counter, METRICS};
 use crate::http::{Fingerprint, Outcome, Remedy, Request};
@@ -48,16 +46,18 @@ impl CallMeter {
     }
 
     /// Counts a call that `enforce` would have answered with `expected`, once the real answer is in.
-    pub fn compare(self: &Arc<Self>, remedy: Remedy, expected: Fingerprint, outcome: &mut Outcome) {
-        let is_telling =
-            |status: StatusCode| !status.is_server_error() && status != StatusCode::NOT_MODIFIED;
-        let Some(response) = outcome.as_mut().ok().filter(|response| is_telling(response.status()))
-        else {
-            return self.count_observed(remedy, None);
-        };
+    pub fn compare(
+        self: &Arc<Self>,
+        remedy: Remedy,
+        expected: Option<Fingerprint>,
+        outcome: &mut Outcome,
+    ) {
         let this = Arc::clone(self);
-        Fingerprint::take(response, usize::MAX, move |real| {
-            this.count_observed(remedy, real.map(|real| real == expected));
+        Fingerprint::of_outcome(outcome, move |real| {
+            this.count_observed(
+                remedy,
+                expected.zip(real).map(|(expected, real)| expected == real),
+            );
         });
     }
 

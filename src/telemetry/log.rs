@@ -5,21 +5,29 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
+use super::malformed::{self, MalformedRequests};
 use super::spool;
 pub use super::spool::flush;
 
 pub fn init() -> io::Result<()> {
     spool::start()?;
-    let logger = tracing_subscriber::fmt()
+    let levels =
+        Targets::new().with_default(Level::INFO).with_target(malformed::TARGET, Level::DEBUG);
+    let logger = tracing_subscriber::registry().with(levels).with(MalformedRequests);
+    let lines = tracing_subscriber::fmt::layer()
         .with_writer(|| spool::Line)
         .with_target(false)
         .log_internal_errors(false);
     // Fails only when a logger is already set, and then that one serves.
     let _ = if io::stderr().is_terminal() {
-        logger.with_ansi(wants_colour()).try_init()
+        logger.with(lines.with_ansi(wants_colour())).try_init()
     } else {
-        logger.json().flatten_event(true).with_current_span(false).with_span_list(false).try_init()
+        let lines = lines.json().flatten_event(true).with_current_span(false).with_span_list(false);
+        logger.with(lines).try_init()
     };
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Counts and times the requests of one route.
 
 use std::sync::{Arc, LazyLock, OnceLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use http::StatusCode;
 use prometheus_client::metrics::exemplar::HistogramWithExemplars;
@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use super::log::Throttle;
 use super::table::{Labels, Table};
 use super::{Counter, METRICS, Record};
-use crate::http::{Outcome, Problem, ProxyError};
+use crate::http::grpc::Code;
+use crate::http::{Direction, Outcome, Problem, ProxyError, Response, ResponseClass};
 
 pub type Histogram = HistogramWithExemplars<[(&'static str, String); 1]>;
 
@@ -20,30 +21,35 @@ const CODES: [u16; 24] = [
     431, 500, 502, 503, 504,
 ];
 const CLASSES: usize = 10;
+/// The code of a request whose caller left before its answer began, as in nginx.
+const ABANDONED: &str = "499";
 const SECONDS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    Inbound,
-    Outbound,
-}
-
-impl Direction {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Inbound => "inbound",
-            Self::Outbound => "outbound",
-        }
-    }
-}
+type Series = OnceLock<Arc<Counter>>;
 
 /// A series appears with its first event, so routes that are never called cost a scrape nothing.
 pub struct RouteMeter {
     labels: Labels,
     duration: OnceLock<Arc<Histogram>>,
-    by_code: [OnceLock<Arc<Counter>>; CODES.len() + CLASSES],
-    by_error: [OnceLock<Arc<Counter>>; ProxyError::COUNT],
+    by_code: [Series; CODES.len() + CLASSES],
+    abandoned: Series,
+    by_error: [Series; ProxyError::COUNT],
+    by_failure: [Series; FailureReason::NAMES.len()],
+    /// Boxed, since most routes never see gRPC.
+    by_grpc_code: OnceLock<Box<[Series; Code::ALL.len()]>>,
+}
+
+/// Why a request counts as failed. It counts for one reason at most.
+#[derive(Clone, Copy)]
+enum FailureReason {
+    HttpStatus,
+    GrpcStatus,
+    Abandoned,
+}
+
+impl FailureReason {
+    const NAMES: [&str; 3] = ["http_status", "grpc_status", "abandoned"];
 }
 
 impl RouteMeter {
@@ -56,37 +62,74 @@ impl RouteMeter {
             labels,
             duration: OnceLock::new(),
             by_code: [const { OnceLock::new() }; _],
+            abandoned: OnceLock::new(),
             by_error: [const { OnceLock::new() }; _],
+            by_failure: [const { OnceLock::new() }; _],
+            by_grpc_code: OnceLock::new(),
         })
     }
 
-    /// Counts a request, and hands its record on to the response.
-    pub fn record(&self, outcome: &mut Outcome, began: Instant, record: Option<Box<Record>>) {
-        let trace = record.as_ref().and_then(|record| record.recorded_trace());
-        let trace = trace.map(|id| format!("{id:032x}"));
+    /// Counts a request whose answer has begun.
+    pub fn record(
+        self: &Arc<Self>,
+        outcome: &mut Outcome,
+        is_grpc: bool,
+        began: Instant,
+        record: Option<&Record>,
+    ) {
+        let trace = trace_id(record);
         match outcome {
-            Ok(response) => self.count_code(response.status()),
+            Ok(response) => {
+                self.count_code(response.status());
+                if is_grpc {
+                    self.count_grpc_response(response);
+                }
+            }
             Err(problem) => {
                 self.count_problem(problem);
+                if is_grpc {
+                    self.count_grpc_code(problem.grpc_code());
+                }
                 if let Some(trace) = &trace {
                     self.point_to_trace(problem, trace);
                 }
             }
         }
+        self.time(began.elapsed(), trace);
+    }
+
+    /// Counts a request whose caller gave up after `waited`.
+    pub fn record_abandoned(&self, is_grpc: bool, waited: Duration, record: Option<&Record>) {
+        self.abandoned.get_or_init(|| self.series(&METRICS.requests, "code", ABANDONED)).inc();
+        self.count_failure(FailureReason::Abandoned);
+        if is_grpc {
+            self.count_grpc_code(Code::Cancelled);
+        }
+        self.time(waited, trace_id(record));
+    }
+
+    pub fn count_problem(&self, problem: &Problem) {
+        self.count_code(problem.status());
+        self.count_error(problem.error());
+    }
+
+    pub fn count_error(&self, error: ProxyError) {
+        let create = || self.series(&METRICS.errors, "error", error.name());
+        self.by_error[error as usize].get_or_init(create).inc();
+    }
+
+    fn time(&self, took: Duration, trace_id: Option<String>) {
         let create = || {
             let histogram = || Histogram::new(SECONDS.into_iter());
             METRICS.request_duration_seconds.series_or(self.labels.clone(), histogram)
         };
-        let (at, exemplar) = trace.map(|trace| (SystemTime::now(), [("trace_id", trace)])).unzip();
-        self.duration.get_or_init(create).observe(began.elapsed().as_secs_f64(), exemplar, at);
-        if let Some(record) = record {
-            record.end_with(outcome);
-        }
+        let (at, exemplar) = trace_id.map(|id| (SystemTime::now(), [("trace_id", id)])).unzip();
+        self.duration.get_or_init(create).observe(took.as_secs_f64(), exemplar, at);
     }
 
     fn point_to_trace(&self, problem: &Problem, trace_id: &str) {
         static THROTTLE: Throttle = Throttle::new();
-        if problem.status().is_server_error()
+        if ResponseClass::of_problem(problem).is_failure()
             && let [(_, direction), (_, service), (_, route)] = &self.labels[..]
             && let Some(left_out) = THROTTLE.admit(Instant::now())
         {
@@ -103,27 +146,52 @@ impl RouteMeter {
         }
     }
 
-    pub fn count_problem(&self, problem: &Problem) {
-        self.count_code(problem.status());
-        self.count_error(problem.error());
-    }
-
-    pub fn count_error(&self, error: ProxyError) {
-        let create = || self.series(&METRICS.errors, "error", error.name().to_owned());
-        self.by_error[error as usize].get_or_init(create).inc();
-    }
-
     fn count_code(&self, status: StatusCode) {
         let class = usize::from(status.as_u16() / 100);
         let listed = CODES.iter().position(|&code| code == status);
         let create = || {
             let code = listed.map_or_else(|| format!("{class}xx"), |_| status.as_str().to_owned());
-            self.series(&METRICS.requests, "code", code)
+            self.series(&METRICS.requests, "code", &code)
         };
         self.by_code[listed.unwrap_or(CODES.len() + class)].get_or_init(create).inc();
+        if ResponseClass::of_status(status).is_failure() {
+            self.count_failure(FailureReason::HttpStatus);
+        }
     }
 
-    fn series(&self, table: &Table<Counter>, label: &'static str, value: String) -> Arc<Counter> {
-        table.series_or([&self.labels[..], &[(label, value)]].concat(), Counter::default)
+    /// A gRPC status is in the response's head, or else comes at the end of its body.
+    fn count_grpc_response(self: &Arc<Self>, response: &mut Response) {
+        let is_told_by_grpc = ResponseClass::of_status(response.status()) == ResponseClass::Success;
+        let this = Arc::clone(self);
+        let count = move |code| {
+            this.count_grpc_code(code);
+            if is_told_by_grpc && ResponseClass::of_grpc(code).is_failure() {
+                this.count_failure(FailureReason::GrpcStatus);
+            }
+        };
+        match Code::of_head(response) {
+            Some(code) => count(code),
+            None => response.body_mut().on_end(move |end| count(Code::of_end(&end))),
+        }
     }
+
+    fn count_grpc_code(&self, code: Code) {
+        let all = self.by_grpc_code.get_or_init(Box::default);
+        let create = || self.series(&METRICS.grpc_responses, "grpc_status", code.name());
+        all[code as usize].get_or_init(create).inc();
+    }
+
+    fn count_failure(&self, reason: FailureReason) {
+        let create =
+            || self.series(&METRICS.failures, "reason", FailureReason::NAMES[reason as usize]);
+        self.by_failure[reason as usize].get_or_init(create).inc();
+    }
+
+    fn series(&self, table: &Table<Counter>, label: &'static str, value: &str) -> Arc<Counter> {
+        table.series_or([&self.labels[..], &[(label, value.to_owned())]].concat(), Counter::default)
+    }
+}
+
+fn trace_id(record: Option<&Record>) -> Option<String> {
+    record?.recorded_trace().map(|id| format!("{id:032x}"))
 }

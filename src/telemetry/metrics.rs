@@ -46,6 +46,8 @@ macro_rules! metrics {
 metrics! {
     requests: Table<Counter> = "Requests answered, by status code";
     request_duration_seconds: Table<Histogram> = "Time from a request's headers to its response's";
+    grpc_responses: Table<Counter> = "gRPC calls that have ended, by their status";
+    failures: Table<Counter> = "Requests that failed with a 5xx or a gRPC server error, or were abandoned";
     errors: Table<Counter> = "Answers that the sidecar made itself, by Proxy-Status error";
     calls_asked: Table<Counter> = "Calls that the app made";
     calls_sent: Table<Counter> = "Calls that left the pod";

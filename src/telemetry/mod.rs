@@ -3,21 +3,26 @@
 mod calls;
 mod counted;
 pub mod log;
+mod malformed;
 mod meter;
 mod metrics;
 mod observer;
 mod process;
 mod record;
+pub mod request;
+pub mod sent;
 mod spool;
 mod table;
 mod traces;
 
 pub use calls::CallMeter;
 pub use counted::Counted;
-pub use meter::{Direction, RouteMeter};
+pub use meter::RouteMeter;
 pub use metrics::METRICS;
-pub use observer::{Naming, Observer, Site};
+pub use observer::Observer;
 pub use prometheus_client::metrics::counter::Counter;
 pub use prometheus_client::metrics::gauge::Gauge;
 pub use record::Record;
 pub use traces::Exporter;
+
+use crate::http::Direction;

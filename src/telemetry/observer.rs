@@ -1,12 +1,11 @@
 //! Decides which requests get a span or a line in the access log, and sets their trace headers.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Direction;
 use super::record::Record;
 use super::traces::Exporter;
-use crate::config::{Config, Pattern, Peer, Peers};
+use crate::config::{Config, Peers};
 use crate::http::trace::{self, SpanContext, TRACESTATE};
 use crate::http::{Request, Trail};
 
@@ -16,24 +15,6 @@ pub struct Observer {
     /// Set with a collector, or without one if the config says how much to sample.
     sample: Option<f64>,
     believed: Vec<Peers>,
-}
-
-/// Where a request is on its way.
-#[derive(Clone, Copy)]
-pub struct Site<'a> {
-    pub direction: Direction,
-    pub peer: Peer<'a>,
-    pub client: IpAddr,
-    /// The service that is called. Empty for a host that is not listed.
-    pub service: &'a str,
-    pub route: &'a Naming,
-}
-
-/// What a route is called in spans.
-#[derive(Default)]
-pub struct Naming {
-    pub name: Option<String>,
-    pub patterns: Vec<Pattern>,
 }
 
 impl Observer {
@@ -55,39 +36,33 @@ impl Observer {
         )
     }
 
-    pub fn begin(self: &Arc<Self>, request: &mut Request, site: Site<'_>) -> Option<Box<Record>> {
+    pub fn begin(self: &Arc<Self>, request: &mut Request) -> Option<Box<Record>> {
         let parent = trace::extract(request.headers());
         let own = if self.sample.is_some() {
-            Some(self.continue_trace(request, parent.as_ref(), site))
+            Some(self.continue_trace(request, parent.as_ref()))
         } else {
             parent.clone()
         };
         let is_recorded =
             self.exporter.is_some() && own.as_ref().is_some_and(SpanContext::is_sampled);
         request.set_trail(own.as_ref().filter(|_| is_recorded).cloned().map(Trail::new));
-        (is_recorded || self.access_log).then(|| Record::new(self, request, site, own, parent))
+        (is_recorded || self.access_log).then(|| Record::new(self, request, own, parent))
     }
 
     /// For a call that the sidecar makes for several requests, some of which are traced.
-    pub fn begin_shared(
-        self: &Arc<Self>,
-        request: &mut Request,
-        site: Site<'_>,
-    ) -> Option<Box<Record>> {
+    pub fn begin_bulk_call(self: &Arc<Self>, request: &mut Request) -> Option<Box<Record>> {
         let trail = request.trail()?;
         let (own, parent) = (trail.context.clone(), trail.on_behalf_of.clone()?);
         trace::inject(&own, request.headers_mut());
-        Some(Record::new(self, request, site, Some(own), Some(parent)))
+        let mut record = Record::new(self, request, Some(own), Some(parent));
+        (record.route_name, record.template) = (Some(format!("batch {}", record.service)), None);
+        Some(record)
     }
 
-    fn continue_trace(
-        &self,
-        request: &mut Request,
-        parent: Option<&SpanContext>,
-        site: Site<'_>,
-    ) -> SpanContext {
+    fn continue_trace(&self, request: &mut Request, parent: Option<&SpanContext>) -> SpanContext {
+        let direction = request.route().direction;
         let is_believed =
-            || site.direction == Direction::Outbound || site.peer.is_among(&self.believed);
+            || direction == Direction::Outbound || request.peer().is_among(&self.believed);
         // By chance and not by the trace's id, which a caller can choose.
         let is_chosen = || Some(rand::random::<f64>()) < self.sample;
         let own = match parent {
@@ -99,7 +74,7 @@ impl Observer {
             Some(parent) => trace::child(parent, true),
         };
         // An outside host may have been sent a signature over the headers.
-        if site.direction == Direction::Outbound && site.service.is_empty() {
+        if direction == Direction::Outbound && !request.route().is_of_listed_service() {
             return own;
         }
         let headers = request.headers_mut();
@@ -107,12 +82,10 @@ impl Observer {
             trace::inject(&own, headers);
         }
         // On the way out, trimming a valid state could cost the scope its token.
-        if headers.contains_key(TRACESTATE)
-            && (site.direction == Direction::Inbound || parent.is_none())
+        if headers.contains_key(TRACESTATE) && (direction == Direction::Inbound || parent.is_none())
         {
             let is_own = |member: &[u8]| {
-                site.direction == Direction::Outbound
-                    && member.starts_with(trace::OWN_KEY.as_bytes())
+                direction == Direction::Outbound && member.starts_with(trace::OWN_KEY.as_bytes())
             };
             trace::rewrite_state(headers, None, |member| parent.is_some() || is_own(member));
         }

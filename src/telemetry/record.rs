@@ -12,12 +12,13 @@ use http::{HeaderMap, Method, StatusCode, Version};
 use http_body::{Frame, SizeHint};
 use tokio::time::Instant;
 
-use super::observer::{Observer, Site};
+use super::observer::Observer;
 use super::{Direction, spool, traces};
 use crate::config::Readings;
 use crate::http::fields::{self, CACHE_STATUS};
+use crate::http::grpc::Code;
 use crate::http::trace::SpanContext;
-use crate::http::{Body, BodyError, Dialect, Outcome, Problem, Request, Trail, target};
+use crate::http::{Body, BodyError, Outcome, Problem, Request, Trail, target};
 
 const MAX_TEXT_BYTES: usize = 1024;
 
@@ -42,7 +43,7 @@ pub struct Record {
     pub(super) user_agent: Option<String>,
     pub(super) is_grpc: bool,
     pub(super) status: Option<StatusCode>,
-    pub(super) grpc_status: Option<u8>,
+    pub(super) grpc_status: Option<Code>,
     pub(super) problem: Option<Problem>,
     pub(super) is_broken_off: bool,
     cache_status: Option<String>,
@@ -52,31 +53,31 @@ impl Record {
     pub(super) fn new(
         observer: &Arc<Observer>,
         request: &Request,
-        site: Site<'_>,
         context: Option<SpanContext>,
         parent: Option<SpanContext>,
     ) -> Box<Self> {
         let path = Readings::of(request.method(), request.uri().path());
-        let pattern = site.route.patterns.iter().find(|own| path.may_be(std::slice::from_ref(own)));
+        let (route, peer) = (request.route(), request.peer());
+        let pattern = route.patterns.iter().find(|own| path.may_be(std::slice::from_ref(own)));
         Box::new(Self {
             observer: Arc::clone(observer),
             context,
             parent,
             trail: request.trail().cloned(),
             began: (Instant::now(), SystemTime::now()),
-            direction: site.direction,
-            peer: site.peer.address.to_canonical(),
-            identity: site.peer.identity.map(str::to_owned),
-            client: site.client,
-            service: site.service.to_owned(),
-            route_name: site.route.name.clone(),
+            direction: route.direction,
+            peer: peer.address.to_canonical(),
+            identity: peer.identity.map(str::to_owned),
+            client: request.client().address,
+            service: route.service.to_string(),
+            route_name: route.name.clone(),
             template: pattern.map(crate::config::Pattern::path),
             method: request.method().clone(),
             version: request.version(),
             host: target::host_and_port(request).map(|(host, port)| (text(host), port)),
             path: text(request.uri().path()),
             user_agent: request.headers().get(USER_AGENT).map(text),
-            is_grpc: Dialect::of(request.headers()) == Dialect::Grpc,
+            is_grpc: request.is_grpc(),
             status: None,
             grpc_status: None,
             problem: None,
@@ -119,7 +120,7 @@ impl Record {
     }
 
     fn note_grpc_status(&mut self, fields: &HeaderMap) {
-        let stated = || fields.get("grpc-status")?.to_str().ok()?.parse().ok();
+        let stated = || Code::stated_in(fields);
         self.grpc_status = self.is_grpc.then(stated).flatten().or(self.grpc_status);
     }
 
@@ -131,7 +132,7 @@ impl Record {
             host = self.host.as_ref().map(|(host, _)| host.as_str()),
             path = self.path,
             status = self.status.map(|status| status.as_u16()),
-            grpc_status = self.grpc_status,
+            grpc_status = self.grpc_status.map(|code| code as u8),
             duration_ms = self.began.0.elapsed().as_secs_f64() * 1e3,
             client = %self.client,
             peer = self.identity,

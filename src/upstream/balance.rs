@@ -8,8 +8,6 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::endpoints::Endpoint;
-use crate::config::HashBy;
-use crate::http::{Caller, Request};
 
 /// Latencies within this factor, or this many seconds, differ by chance.
 const ALIKE: f64 = 2.0;
@@ -22,7 +20,8 @@ const DRAWS: usize = 16;
 
 pub struct Choice<'a> {
     pub endpoints: &'a [Arc<Endpoint>],
-    pub tried: &'a [Arc<Endpoint>],
+    /// The hashes of those that are not to be chosen again.
+    pub tried: &'a [u64],
     pub warm_up: Duration,
     pub now: Instant,
 }
@@ -34,19 +33,6 @@ pub fn stable_hash(parts: &[&[u8]]) -> u64 {
         hasher.update(part).update(b"\n");
     }
     u64::from_be_bytes(*hasher.finalize().as_bytes().first_chunk().unwrap_or(&[0; 8]))
-}
-
-/// `None` for a request that lacks the value, which is then balanced by latency.
-pub fn affinity(by: &HashBy, request: &Request, caller: &Caller) -> Option<u64> {
-    let customer = caller.customer.as_ref().map(AsRef::as_ref);
-    Some(match by {
-        HashBy::Customer => stable_hash(&[customer?]),
-        HashBy::User => {
-            stable_hash(&[customer.unwrap_or_default(), caller.user.as_ref()?.as_bytes()])
-        }
-        HashBy::Path => stable_hash(&[request.uri().path().as_bytes()]),
-        HashBy::Header(name) => stable_hash(&[request.headers().get(&name.0)?.as_bytes()]),
-    })
 }
 
 impl<'a> Choice<'a> {
@@ -70,7 +56,9 @@ impl<'a> Choice<'a> {
         let Some(second) = draw(Some(first)) else { return Some(first) };
         let (better, worse) =
             if self.is_better(second, first) { (second, first) } else { (first, second) };
-        let [own, other] = [better, worse].map(|one| self.warmth(one));
+        // One that fails at once always looks idle, so its failures must count against it as well.
+        let [own, other] =
+            [better, worse].map(|one| one.health.lock().weight(self.warm_up, self.now));
         Some(if own >= other || rand::random_bool(own / other) { better } else { worse })
     }
 
@@ -103,7 +91,7 @@ impl<'a> Choice<'a> {
     }
 
     fn is_tried(&self, one: &Arc<Endpoint>) -> bool {
-        self.tried.iter().any(|tried| Arc::ptr_eq(tried, one))
+        self.tried.contains(&one.hash)
     }
 
     fn is_usable(&self, one: &Arc<Endpoint>) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -12,8 +12,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use super::balance::{self, Choice};
+use super::failure;
 use super::health::{Health, Report};
 use crate::config::Address;
+use crate::http::Problem;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
 const MAX_ENDPOINTS: usize = 4096;
@@ -24,6 +26,8 @@ pub struct Endpoints {
     current: ArcSwap<Vec<Arc<Endpoint>>>,
     /// Names that have not had their first lookup.
     pending: AtomicU32,
+    /// Whether any of them is a name, as against a list of addresses.
+    has_names: AtomicBool,
     changed: Notify,
     warm_up: Duration,
     ejections: Arc<Counter>,
@@ -64,6 +68,7 @@ impl Endpoints {
         Self {
             current: previous.map(|old| old.current.load_full()).unwrap_or_default().into(),
             pending: AtomicU32::new(0),
+            has_names: AtomicBool::new(false),
             changed: Notify::new(),
             warm_up: warm_up.unwrap_or(WARM_UP),
             ejections: METRICS.upstream_ejections.series(&[("service", service)]),
@@ -88,12 +93,22 @@ impl Endpoints {
     }
 
     pub(super) fn set_pending(&self, names: usize) {
+        self.has_names.store(true, Ordering::Release);
         self.pending.store(names.try_into().unwrap_or(u32::MAX), Ordering::Release);
         self.changed.notify_waiters();
     }
 
     pub(super) fn count(&self) -> usize {
         self.current.load().len()
+    }
+
+    /// Why there is no endpoint to send a call to.
+    pub(super) fn why_none(&self) -> Problem {
+        if self.has_names.load(Ordering::Acquire) {
+            failure::unresolved()
+        } else {
+            failure::none_ready()
+        }
     }
 
     /// A call right after the start waits for the first lookup.
@@ -113,7 +128,7 @@ impl Endpoints {
     pub(super) fn visit(
         &self,
         affinity: Option<u64>,
-        tried: &[Arc<Endpoint>],
+        tried: &[u64],
         now: Instant,
     ) -> Option<Visit<'_>> {
         let endpoints = self.current.load();
@@ -168,11 +183,17 @@ impl Endpoints {
     }
 
     /// Bad answers may have a cause that all share, so they eject half at most. One always stays.
-    fn hear(&self, endpoint: &Endpoint, report: Report, took: Duration, now: Instant) {
-        if report == Report::SeemsLeaving && self.out(now) < self.count() / 2 {
+    pub(super) fn record(
+        &self,
+        endpoint: &Endpoint,
+        report: Report,
+        took: Option<Duration>,
+        now: Instant,
+    ) {
+        if report == Report::SeemsDraining && self.out(now) < self.count() / 2 {
             endpoint.health.lock().leave_alone(now);
         }
-        if !endpoint.health.lock().hear(report, took, now) {
+        if !endpoint.health.lock().record(report, took, now) {
             return;
         }
         let most = if report == Report::Unreachable {
@@ -210,10 +231,10 @@ impl Drop for Visit<'_> {
         if self.report == Report::Abandoned && self.times_out_at.is_some_and(|end| end <= now) {
             self.report = Report::Failed;
         }
-        self.endpoints.hear(
+        self.endpoints.record(
             &self.endpoint,
             self.report,
-            now.saturating_duration_since(self.began),
+            Some(now.saturating_duration_since(self.began)),
             now,
         );
     }
@@ -261,6 +282,21 @@ mod tests {
         }
         advance(Duration::from_secs(20)).await;
         assert!(spread(&endpoints, |_| Report::Answered)[0] > 800);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_endpoint_that_fails_every_other_call_gets_less_than_its_share_though_it_is_idle() {
+        let (endpoints, fails) = (three(), std::cell::Cell::new(false));
+        let busy =
+            |port| endpoints.find(|address| Some(address) == at([port]).next().as_ref()).unwrap();
+        let _in_flight = [1, 2].map(|port| endpoints.visit_at(busy(port), Instant::now()));
+        let report = |port| {
+            if port == 0 && fails.replace(!fails.get()) { Report::Failed } else { Report::Answered }
+        };
+
+        let calls = spread(&endpoints, report)[0];
+
+        assert!((200..800).contains(&calls), "{calls}");
     }
 
     #[tokio::test(start_paused = true)]

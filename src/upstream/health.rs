@@ -10,20 +10,24 @@ const LONGEST_EJECTION: Duration = Duration::from_secs(30);
 /// Longer than the usual delay of a drain, after which it refuses connections.
 const LEFT_ALONE: Duration = Duration::from_secs(10);
 /// An old latency fades over about this many seconds, so that a slow endpoint is tried again.
-const FADING: f64 = 2.0;
+const LATENCY_FADING: f64 = 2.0;
+const FAILURES_FADING: f64 = 10.0;
+const NEGLIGIBLE_RATE: f64 = 0.01;
 const COLDEST: f64 = 0.1;
 
 /// How a request to an endpoint ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Report {
     Answered,
+    /// A gRPC answer has begun. Its status is reported when it ends.
+    HeadOnly,
     /// It answered, and said that it is draining.
-    Leaving,
+    Draining,
     /// It has begun to close every connection.
-    SeemsLeaving,
+    SeemsDraining,
     Failed,
     Unreachable,
-    /// The caller gave up, so the time is only a least.
+    /// The caller gave up, so the endpoint would have taken at least this long.
     Abandoned,
 }
 
@@ -31,6 +35,9 @@ pub enum Report {
 pub struct Health {
     /// In seconds, with when it was measured.
     latency: Option<(f64, Instant)>,
+    /// The moving share of its calls that fail, with when that was measured.
+    failure_rate: Option<(f64, Instant)>,
+    /// In a row.
     failures: u32,
     ejections: u32,
     out_until: Option<Instant>,
@@ -49,9 +56,7 @@ impl Health {
     }
 
     pub fn latency(&self, now: Instant) -> Option<f64> {
-        self.latency.map(|(seconds, at)| {
-            seconds * (-now.saturating_duration_since(at).as_secs_f64() / FADING).exp()
-        })
+        self.latency.map(|measured| faded(measured, LATENCY_FADING, now))
     }
 
     /// The share of its due that it gets, which grows to 1.
@@ -61,30 +66,47 @@ impl Health {
             .map_or(1.0, |age| age.div_duration_f64(warm_up).max(COLDEST))
     }
 
-    /// Says whether it deserves to be ejected.
-    pub fn hear(&mut self, report: Report, took: Duration, now: Instant) -> bool {
-        let (took, known) = (took.as_secs_f64(), self.latency(now));
-        let is_good = matches!(report, Report::Answered | Report::Leaving);
-        // It rises fast and falls slowly, and a quick failure never makes it look better.
-        let latency = match known {
-            Some(known) if took > known => Some(f64::midpoint(known, took)),
-            Some(known) if is_good => Some(0.9 * known + 0.1 * took),
-            None if is_good || report == Report::Abandoned => Some(took),
-            _ => known,
-        };
-        self.latency = latency.map(|seconds| (seconds, now));
+    /// The chance that it is taken when it is the better of two: less while it is cold or failing.
+    pub fn weight(&self, warm_up: Duration, now: Instant) -> f64 {
+        (self.warmth(warm_up, now) * (1.0 - self.failure_rate(now)).powi(2)).max(COLDEST)
+    }
+
+    /// Says whether it deserves to be ejected. `took` is the time to the response's head.
+    pub fn record(&mut self, report: Report, took: Option<Duration>, now: Instant) -> bool {
+        if let Some(took) = took {
+            self.record_latency(report, took.as_secs_f64(), now);
+        }
+        let has_failed = matches!(report, Report::Failed | Report::Unreachable);
+        if has_failed || (report == Report::Answered && self.failure_rate.is_some()) {
+            let rate = 0.8 * self.failure_rate(now) + if has_failed { 0.2 } else { 0.0 };
+            self.failure_rate = (rate > NEGLIGIBLE_RATE).then_some((rate, now));
+        }
         match report {
             Report::Answered if self.out_until(now).is_none() => {
                 (self.failures, self.ejections) = (0, 0);
             }
-            Report::Leaving => self.leave_alone(now),
+            Report::Draining => self.leave_alone(now),
             Report::Failed => self.failures = self.failures.saturating_add(1),
             Report::Unreachable => self.failures = FAILURES_TO_EJECT,
-            Report::Answered | Report::SeemsLeaving | Report::Abandoned => {}
+            Report::Answered | Report::HeadOnly | Report::SeemsDraining | Report::Abandoned => {}
         }
-        matches!(report, Report::Failed | Report::Unreachable)
-            && self.failures >= FAILURES_TO_EJECT
-            && self.out_until(now).is_none()
+        has_failed && self.failures >= FAILURES_TO_EJECT && self.out_until(now).is_none()
+    }
+
+    /// It rises fast and falls slowly, and a quick failure never makes it look better.
+    fn record_latency(&mut self, report: Report, took: f64, now: Instant) {
+        let is_good = matches!(report, Report::Answered | Report::HeadOnly | Report::Draining);
+        let latency = match self.latency(now) {
+            Some(known) if took > known => Some(f64::midpoint(known, took)),
+            Some(known) if is_good => Some(0.9 * known + 0.1 * took),
+            None if is_good || report == Report::Abandoned => Some(took),
+            known => known,
+        };
+        self.latency = latency.map(|seconds| (seconds, now));
+    }
+
+    fn failure_rate(&self, now: Instant) -> f64 {
+        self.failure_rate.map_or(0.0, |measured| faded(measured, FAILURES_FADING, now))
     }
 
     /// For twice as long each time. Its failures stay, so one more after its return is enough.
@@ -100,4 +122,8 @@ impl Health {
     fn take_out(&mut self, until: Instant) {
         (self.out_until, self.warming_since) = (Some(until), Some(until));
     }
+}
+
+fn faded((value, at): (f64, Instant), over_seconds: f64, now: Instant) -> f64 {
+    value * (-now.saturating_duration_since(at).as_secs_f64() / over_seconds).exp()
 }

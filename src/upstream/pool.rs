@@ -1,6 +1,6 @@
 //! One worker's connections, by address.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -10,9 +10,10 @@ use foldhash::HashMap;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Destination, failure, h1, h2};
+use super::backend::Backend;
+use super::{failure, h1, h2};
 use crate::config::{self, Address, Span};
-use crate::http::{Problem, ProxyError};
+use crate::http::{Problem, ProxyError, Request};
 use crate::net::tls::{Connector, Speaks};
 use crate::net::{DialError, Dialer, Reach, Stream};
 
@@ -28,8 +29,11 @@ const MAX_PRIVATE_POOLS: usize = 16;
 /// So many new connections closed in a row, by a server that kept them open before, are a drain.
 const CLOSES_OF_A_DRAIN: u8 = 2;
 
+thread_local!(static OF_THIS_WORKER: OnceCell<Rc<Pools>> = const { OnceCell::new() });
+
 #[derive(Default)]
 pub struct Pools {
+    pub(super) dialer: Arc<Dialer>,
     /// An address has one for each reach and each TLS, or a request could use a connection that only
     /// another was allowed.
     by_address: RefCell<HashMap<Address, Vec<Rc<Pool>>>>,
@@ -40,6 +44,7 @@ pub struct Pools {
 pub struct Pool {
     pub address: Address,
     pub reach: Reach,
+    dialer: Arc<Dialer>,
     tls: Option<Arc<Connector>>,
     limits: config::Pool,
     /// It serves one caller's connection, so its own connections are kept however long they idle.
@@ -65,20 +70,36 @@ pub struct Permit(Rc<Room>);
 struct Waiting<'a>(&'a Room);
 
 impl Pools {
-    /// For the requests of one caller's connection that has a login bound to it.
-    pub fn private() -> Self {
-        Self { is_private: true, ..Self::default() }
+    /// Each worker calls this before its first request.
+    pub fn install(dialer: Arc<Dialer>) {
+        OF_THIS_WORKER.with(|own| _ = own.set(Rc::new(Self { dialer, ..Self::default() })));
+    }
+
+    pub(super) fn of_this_worker() -> Rc<Self> {
+        OF_THIS_WORKER.with(|own| Rc::clone(own.get_or_init(Rc::default)))
+    }
+
+    /// The worker's, or those of the caller's own connection if a login is bound to that.
+    pub(super) fn for_request(request: &Request) -> Rc<Self> {
+        let shared = Self::of_this_worker();
+        if !request.hints().is_connection_bound {
+            return shared;
+        }
+        let create =
+            || Self { dialer: Arc::clone(&shared.dialer), is_private: true, ..Self::default() };
+        let kept = request.downstream().and_then(|own| own.private_pools(create));
+        kept.unwrap_or_else(|| Rc::new(create()))
     }
 
     /// Whether a private connection to the address is open, and so may hold the caller's login.
-    pub fn is_pinned_to(&self, address: &Address) -> bool {
+    pub(super) fn is_pinned_to(&self, address: &Address) -> bool {
         let is_open = |all: &Vec<Rc<Pool>>| all.iter().any(|pool| pool.connections() > 0);
         self.is_private && self.by_address.borrow().get(address).is_some_and(is_open)
     }
 
-    pub fn of(self: &Rc<Self>, address: &Address, destination: &Destination) -> Rc<Pool> {
-        let (reach, tls) = (destination.reach(), destination.tls_for(address));
-        let limits = destination.terms().map(|terms| terms.pool).unwrap_or_default();
+    pub(super) fn of(self: &Rc<Self>, address: &Address, backend: Backend<'_>) -> Rc<Pool> {
+        let (reach, tls, limits) =
+            (backend.reach(), backend.tls_for(address), backend.pool_limits());
         let fingerprint = |tls: Option<&Arc<Connector>>| tls.map(|tls| tls.fingerprint);
         let is_same = |pool: &&Rc<Pool>| {
             pool.reach == reach
@@ -92,6 +113,7 @@ impl Pools {
         let pool = Rc::new(Pool {
             address: address.clone(),
             reach,
+            dialer: Arc::clone(&self.dialer),
             tls: tls.cloned(),
             limits,
             is_private: self.is_private,
@@ -201,10 +223,10 @@ impl Pool {
         timeout_at(end, connecting).await.unwrap_or_else(late)
     }
 
-    pub async fn dial(&self, dialer: &Dialer, speaks: Speaks) -> Result<(Stream, Permit), Problem> {
+    pub async fn dial(&self, speaks: Speaks) -> Result<(Stream, Permit), Problem> {
         self.room.open.update(|count| count + 1);
         let permit = Permit(Rc::clone(&self.room));
-        match dialer.dial_with(&self.address, self.reach, self.tls.as_deref(), speaks).await {
+        match self.dialer.dial_with(&self.address, self.reach, self.tls.as_deref(), speaks).await {
             Ok(stream) => Ok((stream, permit)),
             Err(error) => Err(failure::of_dial(&self.address, &error)),
         }

@@ -1,19 +1,20 @@
-//! Tries an idempotent call again, within its deadline and the service's budget.
+//! The stage that tries an idempotent call again, within its deadline and the service's budget.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::StatusCode;
+use backon::{BackoffBuilder, ExponentialBuilder};
 use http::header::{EXPECT, RETRY_AFTER, UPGRADE};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+use tower::service_fn;
 
-use super::failure;
-use super::tape::Spare;
+use super::backend::Backend;
+use super::replay::Spare;
+use super::timeout;
 use crate::config;
-use crate::http::fields::NEARSIDE_DEADLINE;
-use crate::http::{Outcome, ProxyError, Request};
-use crate::telemetry::{CallMeter, Counter, METRICS};
+use crate::http::{Outcome, ProxyError, Request, ResponseClass, Stage, timeouts};
+use crate::telemetry::{Counter, METRICS};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -23,15 +24,16 @@ const COST: i32 = 100;
 /// On top, for a retry that fails too. So an outage soon pays the reserve back.
 const PENALTY: i32 = 50;
 
-/// One route's retries.
-pub struct Retrier {
+/// One service's retries.
+pub struct Policy {
     pub config: config::Retry,
     pub budget: Arc<Budget>,
-    pub is_read_only: bool,
-    pub calls: Arc<CallMeter>,
 }
 
 /// Each call to a service earns a share of a retry.
+///
+/// tower's `TpsBudget` has a reserve for each second, and no way to charge a failed retry more. With
+/// it an outage of a seldom-called service would add more than `budget`.
 pub struct Budget {
     balance: Mutex<i32>,
     sent: Arc<Counter>,
@@ -59,66 +61,82 @@ impl Budget {
     }
 }
 
-impl Retrier {
-    /// `give_up_at` is when the call's own timeout ends. `has_choice` is whether it can go elsewhere.
-    pub async fn send(
-        &self,
-        mut request: Request,
-        give_up_at: Option<Instant>,
-        has_choice: bool,
-        mut try_once: impl AsyncFnMut(Request, Option<Duration>) -> Outcome,
-    ) -> Outcome {
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    match request.policy::<Policy>() {
+        Some(policy) => Box::pin(policy.send(request, next)).await,
+        None => next.send(request).await,
+    }
+}
+
+impl Policy {
+    async fn send(&self, mut request: Request, next: impl Stage) -> Outcome {
         self.budget.change(self.config.budget.0.into());
-        let headers = request.headers();
-        let may_repeat = (request.method().is_idempotent() || self.is_read_only)
-            && !(headers.contains_key(EXPECT) || headers.contains_key(UPGRADE));
-        if !may_repeat {
-            return try_once(request, None).await;
+        if !may_repeat(&request) {
+            return next.send(request).await;
         }
-        let deadline = request.hints().deadline;
-        let give_up_at = give_up_at.into_iter().chain(deadline).min();
-        let mut retries = 0;
+        let (hints, backend) = (request.hints(), Backend::of(&request));
+        let stated = timeouts::time_left(request.headers()).filter(|_| request.is_grpc());
+        let ends = [hints.times_out_at, hints.deadline, stated.map(|left| request.now() + left)];
+        let give_up_at = ends.into_iter().flatten().min();
+        let has_choice = backend.endpoints().is_some_and(|all| all.count() > 1);
+        // Made before the first copy, so that all tries share it.
+        request.tried_endpoints();
+        let mut pauses = backoff().with_max_times(self.config.attempts as usize).build();
+        let mut is_retry = false;
         loop {
-            let spare = Spare::of(&mut request);
-            let outcome = try_once(request, self.config.timeout.and_then(|own| own.0)).await;
+            let (spare, began) = (Spare::of(&mut request), request.now());
+            let outcome = match self.config.timeout.and_then(|own| own.0) {
+                Some(limit) => timeout::within(limit, request, next).await,
+                None => next.send(request).await,
+            };
             if !is_worth_retrying(&outcome, has_choice) {
                 return outcome;
             }
-            self.budget.change(if retries > 0 { -PENALTY } else { 0 });
-            let pause = (FIRST_PAUSE * (1 << retries)).min(LONGEST_PAUSE).mul_f64(rand::random());
-            let may_go_on = retries < self.config.attempts
-                && self.config.budget.0 > 0
-                && give_up_at.is_none_or(|end| Instant::now() + pause < end)
-                && spare.is_whole()
-                && self.budget.spend();
-            if !may_go_on {
-                return outcome;
-            }
+            self.budget.change(if is_retry { -PENALTY } else { 0 });
+            // Full jitter, from nothing up to the pause. backon's own jitter only adds to it.
+            let pause = pauses.next().map(|most| most.mul_f64(rand::random())).filter(|pause| {
+                self.config.budget.0 > 0
+                    && give_up_at.is_none_or(|end| Instant::now() + *pause < end)
+                    && spare.is_whole()
+                    && self.budget.spend()
+            });
+            let Some(pause) = pause else { return outcome };
             let Some(mut again) = spare.into_request() else { return outcome };
             drop(outcome);
             sleep(pause).await;
-            if let Some((stated, deadline)) =
-                again.headers_mut().get_mut(NEARSIDE_DEADLINE).zip(deadline)
-            {
-                let left = deadline.saturating_duration_since(Instant::now());
-                *stated = u64::try_from(left.as_millis()).unwrap_or_default().into();
-            }
-            self.calls.count_sent();
-            (request, retries) = (again, retries + 1);
+            timeouts::deduct(again.headers_mut(), began.elapsed());
+            again.hints_mut().arrived = None;
+            (request, is_retry) = (again, true);
         }
     }
 }
 
+fn backoff() -> ExponentialBuilder {
+    ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE)
+}
+
+fn may_repeat(request: &Request) -> bool {
+    let headers = request.headers();
+    (request.method().is_idempotent() || request.route().is_read_only)
+        && !(headers.contains_key(EXPECT) || headers.contains_key(UPGRADE))
+        // A login is good on one connection only, so its steps cannot be sent elsewhere.
+        && !request.hints().is_connection_bound
+}
+
 fn is_worth_retrying(outcome: &Outcome, has_choice: bool) -> bool {
-    match outcome {
-        // An endpoint that has asked for a pause gets one.
-        Ok(response) => {
-            failure::is_outage(response)
-                && (has_choice || !response.headers().contains_key(RETRY_AFTER))
+    let may_pass =
+        matches!(ResponseClass::of(outcome), ResponseClass::NotSent | ResponseClass::Unknown);
+    may_pass
+        && match outcome {
+            // An endpoint that has asked for a pause gets one.
+            Ok(response) => has_choice || !response.headers().contains_key(RETRY_AFTER),
+            Err(problem) => {
+                use ProxyError::{ConnectionLimit, HeadTooLarge, Loop};
+                !matches!(problem.error(), ConnectionLimit | HeadTooLarge | Loop)
+            }
         }
-        Err(problem) => {
-            matches!(problem.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT)
-                && problem.error() != ProxyError::HeadTooLarge
-        }
-    }
 }

@@ -1,4 +1,4 @@
-//! Limits the wait for the start of an answer.
+//! The stage that limits the wait for the start of an answer.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -6,21 +6,34 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
+use tower::service_fn;
 
 use crate::config::Span;
-use crate::http::{Onlooker, Outcome, Problem, ProxyError, Request};
+use crate::http::{Onlooker, Outcome, Problem, ProxyError, Request, Stage};
+
+/// A route's or a port's `timeout`. It covers all tries together.
+pub struct Policy(pub Duration);
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    match request.route().policy::<Policy>().map(|own| own.0) {
+        Some(limit) => Box::pin(within(limit, request, next)).await,
+        None => next.send(request).await,
+    }
+}
 
 /// The wait starts anew with each piece of the request's body, so a long upload is not cut.
-pub async fn within(
-    limit: Duration,
-    mut request: Request,
-    send: impl AsyncFnOnce(Request) -> Outcome,
-) -> Outcome {
+pub(super) async fn within(limit: Duration, mut request: Request, next: impl Stage) -> Outcome {
     let progress = Rc::new(Cell::new(Instant::now()));
+    let (hints, end) = (request.hints_mut(), progress.get() + limit);
+    hints.times_out_at = Some(hints.times_out_at.map_or(end, |outer| outer.min(end)));
     if !request.body().is_empty() {
         request.body_mut().watch(Progress(Rc::clone(&progress)));
     }
-    let mut answer = pin!(send(request));
+    let mut answer = pin!(next.send(request));
     loop {
         let since = progress.get();
         match timeout_at(since + limit, &mut answer).await {

@@ -172,9 +172,11 @@ async fn short_of_files_the_longest_silent_connections_make_way() {
     let app = Origin::counting(&[]).await;
     let sidecar = with_few_files(128, &app).await;
     let mut idle = Vec::new();
-    for _ in 0..96 {
+    for _ in 0..64 {
         idle.push(Raw::connect(sidecar.inbound()).await);
     }
+    // The last of these are turned away, perhaps before `connect` has returned.
+    let _more = crate::support::all([sidecar.inbound(); 32].map(TcpStream::connect)).await;
     eventually("room", async || is_served(&sidecar).await).await;
     assert_eq!(idle[0].rest().await.unwrap(), "");
     idle[60].send(GET).await;

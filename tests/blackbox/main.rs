@@ -24,6 +24,7 @@ mod docs;
 mod drain;
 mod events;
 mod faults;
+mod grpc;
 mod http1;
 mod http2;
 mod inject;

@@ -1,5 +1,7 @@
 //! `mode: observe` and `mode: bypass`.
 
+mod parity;
+
 use crate::support::{Call, Origin, Sidecar, all, reply};
 
 const OBSERVED: &str = "nearside_observed_calls_total";

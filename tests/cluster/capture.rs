@@ -152,3 +152,15 @@ fn probes_give_the_same_result_with_and_without_the_sidecar_under_strict_tls() {
         eventually("verdict on a dead app", || readiness(pod) == [false; 6]);
     }
 }
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_service_with_no_ready_pod_says_so() {
+    let here = Namespace::new("unready").with_callers();
+    here.apply(&[service("nobody")]);
+
+    here.await_status("meshed", "http://nobody/", 502);
+
+    let answer = here.get("meshed", "http://nobody/");
+    assert_eq!(answer["body"]["detail"], "the service has no endpoint that is ready");
+}

@@ -261,6 +261,7 @@ def main(binary: str) -> None:
         def everything() -> None:
             visit(demo["api"], "/dashboard", "/team")
             visit(demo["limited"], "/report", "/internal/keys", "/events", "/broken")
+            get(demo["limited"], "/Shop/Get", {"content-type": "application/grpc"})
 
         with traffic(everything):
             settle(lambda: prometheus.without_data() + prometheus.failing_rules())

@@ -3,7 +3,7 @@
 import { POINTS, amount, chart, element, fanOut, say, table } from "./draw.js";
 
 /**
- * @typedef {"requests" | "failed" | "refused" | "asked" | "sent" | "saved" | "would_save" | "compared" | "would_be_wrong"} Count
+ * @typedef {"requests" | "failed" | "abandoned" | "refused" | "asked" | "sent" | "saved" | "would_save" | "compared" | "would_be_wrong"} Count
  * @typedef {{ is_inbound: boolean, service: string, route: string, latency: [number, number][] } & Record<Count, number>} Route
  * @typedef {{ address: string, is_out: boolean, in_flight: number, latency: number | null }} Endpoint
  * @typedef {{ name: string, refusals: number, is_observed: boolean }} Refusals
@@ -75,7 +75,7 @@ function showCharts(now, before) {
   chart("requests", [
     series("all", "sent", rate("requests")),
     series("429", "would", rate("refused")),
-    series("5xx", "bad", rate("failed")),
+    series("errors", "bad", rate("failed")),
   ]);
   chart("calls", [
     series("asked", "quiet", calls("asked")),
@@ -126,8 +126,9 @@ function showTables(now, before) {
       "#A second",
       "#p99 ms",
       "#In all",
-      "#5xx",
+      "#Errors",
       "#429",
+      "#Abandoned",
       "#Saved",
       "#Would save",
       "#Would be wrong",
@@ -147,6 +148,7 @@ function showTables(now, before) {
         amount(route.requests),
         [amount(route.failed), route.failed ? "bad" : "quiet"],
         [amount(route.refused), route.refused ? "would" : "quiet"],
+        [amount(route.abandoned), route.abandoned ? "bad" : "quiet"],
         [route.saved ? percent(route.saved, route.asked, 1) : "", "saved"],
         [route.would_save ? percent(route.would_save, route.asked, 1) : "", "would"],
         [percent(route.would_be_wrong, route.compared, 2), route.would_be_wrong ? "bad" : ""],

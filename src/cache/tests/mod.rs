@@ -14,11 +14,15 @@ use http::{HeaderMap, Method};
 use http_body_util::{BodyExt, Collected};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep};
+use tower::service_fn;
 
-use super::{Cache, Policy, Write};
-use crate::config::{CacheStore, Route, Share};
+use super::{Cache, Policy, invalidate, lookup};
+use crate::config::{self, CacheStore, Share};
 use crate::http::fields::from_lines;
-use crate::http::{Body, Caller, Next, Origin, Outcome, Request, Response, Sharing, Stored};
+use crate::http::{
+    Body, Destination, Outcome, Request, Response, Route, Sharing, Stage, Stored, classify,
+};
+use crate::telemetry::CallMeter;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -34,24 +38,29 @@ fn run(test: impl Future<Output = ()>) {
 
 type Script = dyn Fn(usize, Request) -> Pin<Box<dyn Future<Output = Outcome>>>;
 
-#[derive(Clone)]
 struct Upstream {
-    script: Rc<Script>,
-    seen: Rc<RefCell<Vec<HeaderMap>>>,
+    script: Box<Script>,
+    seen: RefCell<Vec<HeaderMap>>,
 }
 
-impl Next for Upstream {
-    fn send(&self, request: Request) -> impl Future<Output = Outcome> {
-        self.seen.borrow_mut().push(request.headers().clone());
-        (self.script)(self.seen.borrow().len(), request)
-    }
+thread_local!(static UPSTREAMS: RefCell<Vec<Rc<Upstream>>> = RefCell::default());
+
+/// A stage holds no state, so the stage below the cache finds its script by number.
+fn upstream(number: usize) -> impl Stage {
+    service_fn(move |request: Request| {
+        let own = UPSTREAMS.with_borrow(|all| Rc::clone(&all[number]));
+        own.seen.borrow_mut().push(request.headers().clone());
+        let calls = own.seen.borrow().len();
+        (own.script)(calls, request)
+    })
 }
 
 #[derive(Clone)]
 struct Rig {
     cache: Arc<Cache>,
-    policy: Arc<Policy>,
-    upstream: Upstream,
+    route: Arc<Route>,
+    upstream: Rc<Upstream>,
+    number: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -69,21 +78,31 @@ impl Rig {
         script: impl Fn(usize, Request) -> F + 'static,
     ) -> Self {
         let config = serde_json::from_str(config).unwrap();
-        Self {
-            cache: Arc::new(Cache::new(&CacheStore::default(), None)),
-            policy: Arc::new(Policy::new(
-                "users",
-                &Route::default(),
-                &config,
-                None,
-                &crate::telemetry::CallMeter::of("", "", ""),
-                None,
-            )),
-            upstream: Upstream {
-                script: Rc::new(move |number, request| Box::pin(script(number, request))),
-                seen: Rc::default(),
-            },
-        }
+        let (cache, calls) =
+            (Arc::new(Cache::new(&CacheStore::default(), None)), CallMeter::of("", "", ""));
+        let policy =
+            Policy::new(&cache, "users", &config::Route::default(), &config, None, &calls, None);
+        let sharing = Sharing::new(Share::Everyone, &["authorization".parse().unwrap()]);
+        let mut route = Route { service: "users".into(), sharing, ..Route::default() };
+        route.attach(Some(Arc::new(policy)));
+        route.attach(Some(Arc::new(invalidate::Policy {
+            cache: Arc::clone(&cache),
+            also: Vec::new(),
+        })));
+        let upstream = Rc::new(Upstream {
+            script: Box::new(move |number, request| Box::pin(script(number, request))),
+            seen: RefCell::default(),
+        });
+        let number = UPSTREAMS.with_borrow_mut(|all| {
+            all.push(Rc::clone(&upstream));
+            all.len() - 1
+        });
+        Self { cache, route: Arc::new(route), upstream, number }
+    }
+
+    async fn send(&self, mut request: Request) -> Outcome {
+        request.set_route(&self.route, Destination::Endpoints);
+        classify::layer(invalidate::layer(lookup::layer(upstream(self.number)))).send(request).await
     }
 
     /// Each call takes a tenth of a second, and gets the next status, the headers and its number.
@@ -108,15 +127,8 @@ impl Rig {
     }
 
     async fn read(&self, path: &str, lines: &[&str]) -> Got {
-        let (request, began) = (request(Method::GET, path, lines), Instant::now());
-        let origin = Origin { service: "users", address: None };
-        let key = Sharing::new(Share::Everyone, &["authorization".parse().unwrap()]).key(
-            origin,
-            &request,
-            &Caller::default(),
-        );
-        let outcome =
-            self.cache.read(&self.policy, key, request, began, || self.upstream.clone()).await;
+        let began = Instant::now();
+        let outcome = self.send(request(Method::GET, path, lines)).await;
         let waited = began.elapsed();
         let mut response =
             outcome.unwrap_or_else(|problem| problem.respond(crate::http::Dialect::Http));
@@ -134,11 +146,7 @@ impl Rig {
     }
 
     async fn write(&self, path: &str) -> Outcome {
-        let service = &"users".into();
-        let write = Write { service, also: Vec::new(), cached_as: None };
-        self.cache
-            .write(write, request(Method::PUT, path, &[]), |request| self.upstream.send(request))
-            .await
+        self.send(request(Method::PUT, path, &[])).await
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::error::Error;
 use std::fmt;
-use std::io::ErrorKind;
 
 use hyper_util::client::legacy;
 use tower::BoxError;
@@ -28,17 +27,9 @@ impl RemoteError {
         if let Some(flaw) = Flaw::behind(&*self.0) {
             return flaw.into();
         }
-        let error = self.find::<hyper::Error>();
-        let (kind, detail) = if error.is_some_and(hyper::Error::is_parse_too_large) {
-            (ProxyError::HeadTooLarge, "the upstream's response headers are too large")
-        } else if error.is_some_and(hyper::Error::is_parse)
-            || self.find().is_some_and(h2::Error::is_library)
-        {
-            (ProxyError::Protocol, "the upstream did not answer in the caller's version of HTTP")
-        } else {
-            (ProxyError::Terminated, "the upstream closed the connection before it answered")
-        };
-        Problem::new(kind, detail)
+        let lost =
+            || Problem::new(ProxyError::Terminated, "the connection ended before the answer");
+        self.find::<hyper::Error>().map_or_else(lost, Problem::from)
     }
 
     fn find<E: Error + 'static>(&self) -> Option<&E> {
@@ -61,38 +52,3 @@ impl fmt::Display for RemoteError {
 }
 
 impl Error for RemoteError {}
-
-impl From<&DialError> for Problem {
-    fn from(error: &DialError) -> Self {
-        let (kind, detail) = match error {
-            DialError::Unresolved(_) => (ProxyError::Dns, "the upstream's name did not resolve"),
-            DialError::Handshake(error) => {
-                return Flaw::behind(error).unwrap_or(Flaw::Protocol).into();
-            }
-            DialError::OwnPort => {
-                (ProxyError::Prohibited, "that is one of the sidecar's own ports")
-            }
-            DialError::TimedOut => {
-                (ProxyError::ConnectTimeout, "connecting to the upstream timed out")
-            }
-            DialError::Failed(error) => match error.kind() {
-                ErrorKind::ConnectionRefused | ErrorKind::NotFound => {
-                    (ProxyError::Refused, "the upstream refused the connection")
-                }
-                _ => (ProxyError::Unavailable, "the upstream cannot be reached"),
-            },
-        };
-        Self::new(kind, detail)
-    }
-}
-
-impl From<Flaw> for Problem {
-    fn from(flaw: Flaw) -> Self {
-        let kind = match flaw {
-            Flaw::OwnExpired | Flaw::OwnWrongCa | Flaw::OwnRefused => ProxyError::TlsAlert,
-            Flaw::Protocol => ProxyError::TlsProtocol,
-            _ => ProxyError::TlsCertificate,
-        };
-        Self::new(kind, format!("the upstream {}", flaw.explained().1))
-    }
-}

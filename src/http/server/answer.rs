@@ -6,11 +6,13 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::Poll;
 
+use super::Handler;
 use super::pace::Pace;
 use crate::http::{Outcome, Problem, ProxyError, Response};
 
 /// After a problem, the rest of the request may still be on its way.
 pub fn of(
+    handler: &impl Handler,
     mut handling: Pin<&mut impl Future<Output = Response>>,
     pace: Option<Rc<Pace>>,
 ) -> impl Future<Output = Outcome> {
@@ -18,7 +20,13 @@ pub fn of(
     poll_fn(move |cx| match catch_unwind(AssertUnwindSafe(|| handling.as_mut().poll(cx))) {
         Ok(Poll::Ready(response)) => Poll::Ready(Ok(response)),
         Ok(Poll::Pending) => {
-            too_slow.as_mut().map_or(Poll::Pending, |late| late.as_mut().poll(cx).map(Err))
+            let late = too_slow.as_mut().map_or(Poll::Pending, |late| late.as_mut().poll(cx));
+            if late.is_ready()
+                && let Some(downstream) = handler.downstream()
+            {
+                downstream.is_interrupting.set(true);
+            }
+            late.map(Err)
         }
         Err(_) => Poll::Ready(Err(Problem::new(
             ProxyError::Internal,
@@ -35,7 +43,7 @@ mod tests {
     use tokio::net::UnixStream;
     use tokio::time::Instant;
 
-    use super::super::{Handler, serve};
+    use super::super::serve;
     use super::*;
     use crate::http::Request;
     use crate::net::{Connections, Stream, runtime};

@@ -91,14 +91,24 @@ pub async fn serve<H: Handler>(
                 TokioIo::new(WireIo(Rc::clone(&session.wire))),
                 service_fn(|request| Rc::clone(&session).exchange(request)),
             );
-        let mut watch = Watch { alarm, for_head: session.patience.head.0, input_ended: None };
+        let mut watch =
+            Watch { alarm, for_head: session.patience.head.0, input_ended: None, gave_up_at: None };
         let end = poll_fn(|cx| {
             session.interims.deliver(&mut session.wire.borrow_mut());
             match Pin::new(&mut connection).poll(cx) {
                 Poll::Ready(ended) => {
                     Poll::Ready(ended.map_or_else(End::Failed, |()| End::Finished))
                 }
-                Poll::Pending => watch.poll(cx, &mut session.wire.borrow_mut(), guard.phase()),
+                Poll::Pending => {
+                    let end = watch.poll(cx, &mut session.wire.borrow_mut(), guard.phase());
+                    if let Some(at) = watch.gave_up_at.take()
+                        && let Some(downstream) = session.handler.downstream()
+                        && downstream.gave_up_at.replace(Some(at)).is_none()
+                    {
+                        cx.waker().wake_by_ref();
+                    }
+                    end
+                }
             }
         });
         (end.await, connection.into_parts().read_buf)
@@ -125,7 +135,9 @@ impl<H: Handler> Session<H> {
             let answered = match admitted {
                 Ok((request, wishes)) => {
                     let handling = pin!(Rc::clone(&self.handler).handle(request, now));
-                    answer::of(handling, pace).await.map(|response| (response, wishes.close))
+                    answer::of(&*self.handler, handling, pace)
+                        .await
+                        .map(|response| (response, wishes.close))
                 }
                 Err(problem) => Err(problem),
             };
@@ -296,9 +308,12 @@ struct Watch {
     alarm: Alarm,
     for_head: Option<Duration>,
     input_ended: Option<InputEnded>,
+    /// For `Downstream::gave_up_at`.
+    gave_up_at: Option<Instant>,
 }
 
 struct InputEnded {
+    at: Instant,
     looks_like_hang_up: bool,
     next_look: Instant,
     writes_seen: u64,
@@ -341,6 +356,7 @@ impl Watch {
                 Ok(0) if !awaits_permission => {
                     let now = Instant::now();
                     self.input_ended = Some(InputEnded {
+                        at: now,
                         looks_like_hang_up: now > wire.since + HALF_CLOSE_WITHIN,
                         next_look: now + HALF_CLOSE_WITHIN,
                         writes_seen: wire.output.writes,
@@ -360,6 +376,7 @@ impl Watch {
             if (ended.looks_like_hang_up && is_silent) || stream.is_broken() {
                 return Poll::Ready(());
             }
+            self.gave_up_at = (is_silent && !wire.output.has_final_head).then_some(ended.at);
             ended.writes_seen = wire.output.writes;
             ended.next_look = Instant::now() + HALF_CLOSE_WITHIN;
         }

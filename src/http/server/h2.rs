@@ -22,8 +22,8 @@ use super::screen::screen;
 use super::{Handler, answer, patience, unread};
 use crate::config::Patience;
 use crate::http::{
-    Body, BodyError, CONNECTION_WINDOW, Dialect, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_STREAMS,
-    Request, Stored, Tunnel,
+    Body, BodyError, CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_STREAMS, Request,
+    Stored, Tunnel,
 };
 use crate::net::{Alarm, Guard, Phase, Rest, Stream, tunnel};
 
@@ -142,17 +142,17 @@ async fn exchange<H: Handler>(
     let now = Instant::now();
     in_use.set(now);
     let pace = Pace::of(&request, patience.body);
-    let dialect = Dialect::of(request.headers());
     let for_reader = patience.reader.0.filter(|_| !pace::is_rpc(&request));
     let mut request = Request::new(request.map(|incoming| match pace.clone() {
         None => Body::Incoming(incoming),
         pace => Body::wrap(Paced { incoming, pace }),
     }));
+    let dialect = request.hints().dialect;
     let is_head = request.method() == Method::HEAD;
     let caller_end =
         (request.method() == Method::CONNECT).then(|| hyper::upgrade::on(&mut *request));
     let outcome = match screen(&mut request) {
-        Ok(_) => answer::of(pin!(Rc::clone(&handler).handle(request, now)), pace).await,
+        Ok(_) => answer::of(&*handler, pin!(Rc::clone(&handler).handle(request, now)), pace).await,
         Err(problem) => Err(problem),
     };
     let mut response = outcome.unwrap_or_else(|problem| {

@@ -31,7 +31,7 @@ use self::h1::Sequel;
 pub use self::interim::InterimSink;
 pub use self::lasting::Lasting;
 use self::patience::Activity;
-use super::{Problem, Request, Response};
+use super::{Downstream, Problem, Request, Response};
 use crate::config::Patience;
 use crate::net::{Alarm, Guard, Rest, Stream};
 
@@ -44,6 +44,11 @@ pub trait Handler: 'static {
 
     /// Hears of a request that the server answered itself, as it was malformed or slow.
     fn refused(&self, _problem: &Problem) {}
+
+    /// The connection, if the handler wants to hear what the server notices of it.
+    fn downstream(&self) -> Option<&Downstream> {
+        None
+    }
 
     fn patience(&self) -> Patience {
         Patience::default()

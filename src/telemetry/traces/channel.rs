@@ -22,8 +22,8 @@ use tonic::body::Body;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
-use super::grpc::code_for_http;
 use super::transport::{GRPC_PREFIX_BYTES, Transport};
+use crate::http::grpc;
 
 const PIPE_BYTES: usize = 64 << 10;
 
@@ -61,8 +61,10 @@ async fn forward(
 /// With its details, which may say how long to wait before a retry.
 fn status_of(answer: &Response<Bytes>) -> Status {
     let header = |name| answer.headers().get(name)?.to_str().ok();
-    let code = header("grpc-status")
-        .map_or_else(|| code_for_http(answer.status()), |code| Code::from_bytes(code.as_bytes()));
+    let code = header("grpc-status").map_or_else(
+        || Code::from_i32(grpc::Code::of_http_status(answer.status()) as i32),
+        |code| Code::from_bytes(code.as_bytes()),
+    );
     let details = header("grpc-status-details-bin")
         .and_then(|text| STANDARD_NO_PAD.decode(text.trim_end_matches('=')).ok());
     Status::with_details(code, "", details.unwrap_or_default().into())

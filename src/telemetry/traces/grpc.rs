@@ -1,34 +1,12 @@
 //! What OpenTelemetry's semantic conventions for RPC say about a gRPC call.
 
 use http::StatusCode;
-use tonic::Code;
 
-use crate::http::Dialect;
+use crate::http::grpc::Code;
 use crate::telemetry::Direction;
 use crate::telemetry::record::Record;
 
 const MAX_METHOD_BYTES: usize = 256;
-
-/// By number.
-const CODE_NAMES: [&str; 17] = [
-    "OK",
-    "CANCELLED",
-    "UNKNOWN",
-    "INVALID_ARGUMENT",
-    "DEADLINE_EXCEEDED",
-    "NOT_FOUND",
-    "ALREADY_EXISTS",
-    "PERMISSION_DENIED",
-    "RESOURCE_EXHAUSTED",
-    "FAILED_PRECONDITION",
-    "ABORTED",
-    "OUT_OF_RANGE",
-    "UNIMPLEMENTED",
-    "INTERNAL",
-    "UNAVAILABLE",
-    "DATA_LOSS",
-    "UNAUTHENTICATED",
-];
 
 /// The method as the caller wrote it, such as `shop.Catalog/GetProduct`.
 pub fn original_method(record: &Record) -> &str {
@@ -39,7 +17,6 @@ pub fn original_method(record: &Record) -> &str {
 /// number of span names, and of the metrics that backends derive from them.
 pub fn recognized_method(record: &Record) -> Option<&str> {
     let answered = record.grpc_status.filter(|_| record.problem.is_none());
-    let answered = answered.map(|code| Code::from_i32(code.into()));
     let is_in_config = record.template.as_ref() == Some(&record.path);
     let exists = match record.direction {
         // The pod's own app calls only what its stubs have.
@@ -66,25 +43,11 @@ fn is_method_name(text: &str) -> bool {
 /// no status, since the record does not say which side ended it.
 pub fn status_name(record: &Record) -> Option<&'static str> {
     let code = match (record.grpc_status, &record.problem, record.status) {
-        (Some(code), ..) => Code::from_i32(code.into()),
-        (None, Some(problem), _) => Code::from_bytes(
-            problem.respond(Dialect::Grpc).headers().get("grpc-status")?.as_bytes(),
-        ),
+        (Some(code), ..) => code,
+        (None, Some(problem), _) => problem.grpc_code(),
         (None, None, None) => Code::Cancelled,
         (None, None, Some(StatusCode::OK)) => record.is_broken_off.then_some(Code::Internal)?,
-        (None, None, Some(status)) => code_for_http(status),
+        (None, None, Some(status)) => Code::of_http_status(status),
     };
-    CODE_NAMES.get(code as usize).copied()
-}
-
-/// What gRPC's clients make of a response that has no status of gRPC's.
-pub fn code_for_http(status: StatusCode) -> Code {
-    match status.as_u16() {
-        400 => Code::Internal,
-        401 => Code::Unauthenticated,
-        403 => Code::PermissionDenied,
-        404 => Code::Unimplemented,
-        429 | 502..=504 => Code::Unavailable,
-        _ => Code::Unknown,
-    }
+    Some(code.name())
 }

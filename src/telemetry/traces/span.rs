@@ -9,12 +9,10 @@ use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
 use opentelemetry_semantic_conventions::attribute as semconv;
 
 use super::grpc;
-use crate::http::{ProxyError, Remedy, Trail};
+use crate::http::grpc::Code;
+use crate::http::{ProxyError, Remedy, ResponseClass, Trail};
 use crate::telemetry::Direction;
 use crate::telemetry::record::Record;
-
-/// The gRPC statuses that are the server's fault.
-const GRPC_SERVER_ERRORS: [u8; 6] = [2, 4, 12, 13, 14, 15];
 
 static SCOPE: LazyLock<InstrumentationScope> = LazyLock::new(|| {
     InstrumentationScope::builder("nearside").with_version(env!("CARGO_PKG_VERSION")).build()
@@ -141,7 +139,7 @@ fn add_grpc(attributes: &mut Attributes, record: &Record) {
     attributes.text(semconv::RPC_RESPONSE_STATUS_CODE, grpc::status_name(record));
     // The conventions have deprecated these two, but users' queries rely on them.
     attributes.text("rpc.system", Some("grpc"));
-    attributes.number("rpc.grpc.status_code", record.grpc_status);
+    attributes.number("rpc.grpc.status_code", record.grpc_status.map(|code| code as u8));
 }
 
 /// A 4xx is an error for the client that got it, and none for the server that gave it.
@@ -150,14 +148,16 @@ fn error(record: &Record) -> Option<String> {
     let is_error = |status: &http::StatusCode| {
         status.is_server_error() || (is_client && status.is_client_error())
     };
-    let grpc = record
-        .grpc_status
-        .filter(|code| GRPC_SERVER_ERRORS.contains(code) || (is_client && *code != 0));
+    let grpc = record.grpc_status.filter(|code| {
+        ResponseClass::of_grpc(*code).is_failure() || (is_client && *code != Code::Ok)
+    });
     let own = record
         .error()
         .filter(|_| record.problem.is_none() || record.status.as_ref().is_some_and(is_error));
     let by_status = || record.status.filter(is_error).map(|status| status.as_str().to_owned());
-    own.map(str::to_owned).or_else(by_status).or_else(|| grpc.map(|code| format!("grpc_{code}")))
+    own.map(str::to_owned)
+        .or_else(by_status)
+        .or_else(|| grpc.map(|code| format!("grpc_{}", code as u8)))
 }
 
 fn known(method: &Method) -> Option<&str> {

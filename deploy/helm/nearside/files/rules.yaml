@@ -103,6 +103,22 @@ groups:
         annotations:
           summary: "{{ $labels.service }} answers {{ humanizePercentage $value }} of requests with 429"
 
+      # By direction, since a caller's sidecar sees failures that never reach the service.
+      - record: service:nearside_failures:rate5m
+        expr: sum by (direction, service, reason) (rate(nearside_failures_total[5m]))
+
+      - alert: NearsideRequestsFailing
+        expr: |
+          service:nearside_failures:rate5m
+            / ignoring (reason) group_left () sum by (direction, service) (rate(nearside_requests_total[5m])) > 0.05
+            and service:nearside_failures:rate5m >= 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ humanizePercentage $value }} of {{ $labels.direction }} requests to
+            {{ or $labels.service "unlisted hosts" }} fail: {{ $labels.reason }}
+
       - alert: NearsideConfigRejected
         expr: nearside_config_rejected == 1
         for: 5m

@@ -11,8 +11,8 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::ending::Ending;
 use super::head::{Heard, Sent};
+use super::trailers::Ending;
 use crate::http::fields::LAST_CHUNK;
 use crate::http::spelling::Spelling;
 use crate::http::{Body, BodyError, Request};

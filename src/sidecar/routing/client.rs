@@ -1,27 +1,24 @@
 //! Builds what calls need in order to reach a service: its endpoints, its TLS and its retries.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::config::{self, Address, Config};
 use crate::net::Task;
 use crate::net::tls::{Connector, TlsError};
-use crate::telemetry::CallMeter;
-use crate::upstream::{Budget, Discovery, Endpoints, Retrier, Terms};
+use crate::upstream::retry::{self, Budget};
+use crate::upstream::{ClientPolicy, Discovery, Endpoints};
 
 /// What all routes of a service share.
 #[derive(Default)]
-pub struct Reaching {
-    pub endpoints: Option<Arc<Endpoints>>,
+pub struct Client {
+    pub policy: Arc<ClientPolicy>,
+    pub retry: Option<Arc<retry::Policy>>,
+    /// The settings that the endpoints were made from.
     wanted: Option<(Vec<Address>, Option<config::Dns>, Option<config::Span>)>,
     follower: Option<Arc<Task>>,
-    tls: Option<Arc<Connector>>,
-    unmeshed: Arc<HashSet<Address>>,
-    pool: config::Pool,
-    retry: Option<(config::Retry, Arc<Budget>)>,
 }
 
-impl Reaching {
+impl Client {
     pub fn new(
         name: &str,
         service: &config::Service,
@@ -34,7 +31,9 @@ impl Reaching {
             .as_ref()
             .map(|list| (list.to_vec(), config.dns.clone(), service.warm_up));
         let (endpoints, follower) = match (&wanted, previous) {
-            (_, Some(old)) if old.wanted == wanted => (old.endpoints.clone(), old.follower.clone()),
+            (_, Some(old)) if old.wanted == wanted => {
+                (old.policy.endpoints.clone(), old.follower.clone())
+            }
             (None, _) => (None, None),
             (Some((addresses, ..)), _) => {
                 // Under new names, the old addresses may be another service's.
@@ -47,41 +46,25 @@ impl Reaching {
                             .as_ref()
                             .is_some_and(|own| own.0.iter().all(|one| addresses.contains(one)))
                 };
-                let old = previous.filter(is_kept).and_then(|old| old.endpoints.as_deref());
+                let old = previous.filter(is_kept).and_then(|old| old.policy.endpoints.as_deref());
                 let endpoints =
                     Arc::new(Endpoints::new(name, service.warm_up.map(|span| span.0), old));
                 let follower = discovery.follow(addresses, &endpoints).map(Arc::new);
                 (Some(endpoints), follower)
             }
         };
-        let old_budget = || Some(Arc::clone(&previous?.retry.as_ref()?.1));
+        let old_budget = || Some(Arc::clone(&previous?.retry.as_ref()?.budget));
         let budget = || old_budget().unwrap_or_else(|| Arc::new(Budget::new(name)));
         let unmeshed = service.discovered.iter().flat_map(|own| &own.unmeshed);
-        Ok(Self {
+        let policy = ClientPolicy {
             endpoints,
-            wanted,
-            follower,
             tls: connector(service, config)?.map(Arc::new),
-            unmeshed: Arc::new(unmeshed.cloned().collect()),
+            unmeshed: unmeshed.cloned().collect(),
             pool: service.pool.unwrap_or_default(),
-            retry: service.retry.map(|retry| (retry, budget())),
-        })
-    }
-
-    pub fn terms(&self, route: &config::Route, calls: &Arc<CallMeter>) -> Arc<Terms> {
-        let retrier = self.retry.clone().map(|(config, budget)| Retrier {
-            config,
-            budget,
-            is_read_only: route.read_only,
-            calls: Arc::clone(calls),
-        });
-        Arc::new(Terms {
-            endpoints: self.endpoints.clone(),
-            tls: self.tls.clone(),
-            unmeshed: Arc::clone(&self.unmeshed),
-            pool: self.pool,
-            retrier,
-        })
+        };
+        let retry =
+            service.retry.map(|config| Arc::new(retry::Policy { config, budget: budget() }));
+        Ok(Self { policy: Arc::new(policy), retry, wanted, follower })
     }
 }
 

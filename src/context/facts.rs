@@ -1,4 +1,5 @@
-//! A lookup on a `propagate` route: answered from the scope, or fetched and added to it.
+//! The outbound stage of a `propagate` route: it answers a lookup from the scope's facts, or
+//! fetches the answer and makes it one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,16 +7,17 @@ use std::time::Duration;
 use http::header::AGE;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::time::Instant;
+use tower::service_fn;
 
-use super::Call;
+use super::CallScope;
 use super::fact::{Fact, millis, wall_time};
 use super::marks::Stamp;
 use crate::config;
 use crate::http::fields::{self, CACHE_STATUS};
 use crate::http::reuse::{self, Demand};
 use crate::http::{
-    Body, Caller, Fingerprint, Key, Origin, Outcome, Problem, Remedy, Request, Response, Sharing,
-    Stored, Variant,
+    Body, Fingerprint, Key, Outcome, Problem, Remedy, Request, Response, Sharing, Stage, Stored,
+    Variant,
 };
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
@@ -56,87 +58,101 @@ impl Propagation {
             calls: Arc::clone(calls),
         }
     }
+}
 
-    pub fn key(&self, origin: Origin<'_>, request: &Request, caller: &Caller) -> Key {
-        self.sharing.key(origin, request, caller)
+/// What the scope can do for a lookup.
+enum Decision {
+    Hit(Response),
+    /// Ask the service, and make its answer a fact.
+    Fetch,
+}
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    match request
+        .policy::<Propagation>()
+        .and_then(|policy| Some((policy, CallScope::of(&request)?)))
+    {
+        Some((policy, call)) => Box::pin(call.look_up(&policy, request, next)).await,
+        None => next.send(request).await,
     }
 }
 
-impl Call<'_> {
-    pub async fn look_up<F: Future<Output = Outcome>>(
+impl CallScope {
+    async fn look_up(
         &self,
         policy: &Propagation,
-        key: Key,
-        request: Request,
-        fetch: impl FnOnce(Request) -> F,
+        mut request: Request,
+        next: impl Stage,
     ) -> Outcome {
-        let demand = Demand::of(&request);
-        if demand == Demand::Bypass {
-            return fetch(request).await;
-        }
-        let known = (demand == Demand::Any).then(|| self.recall(policy, key, request.headers()));
-        let mut response = if let Some(response) = known.flatten() {
-            policy.hits.inc();
-            policy.calls.count_saved(Remedy::Context, &request);
-            response
-        } else {
-            policy.misses.inc();
-            self.learn(policy, key, request, fetch).await?
+        let key = policy.sharing.key(&request);
+        let Some(decision) = self.decide(policy, key, &request) else {
+            return next.send(request).await;
+        };
+        let mut response = match (decision, request.route().is_observed()) {
+            (Decision::Hit(response), false) => {
+                policy.hits.inc();
+                policy.calls.count_saved(Remedy::Context, &request);
+                response
+            }
+            (Decision::Fetch, false) => {
+                policy.misses.inc();
+                self.learn(policy, key, request, next).await?
+            }
+            (Decision::Hit(response), true) => {
+                request.hints_mut().is_spared = true;
+                let mut outcome = next.send(request).await;
+                policy.calls.compare(Remedy::Context, Fingerprint::of(&response), &mut outcome);
+                return outcome;
+            }
+            // Observed facts travel too, so that the sidecars further down can count.
+            (Decision::Fetch, true) => return self.learn(policy, key, request, next).await,
         };
         self.show(response.headers_mut());
         Ok(response)
     }
 
-    /// Fetches every time, and counts what `look_up` would have done. Facts still travel, so that
-    /// the sidecars further down can count too.
-    pub async fn observe<F: Future<Output = Outcome>>(
-        &self,
-        policy: &Propagation,
-        key: Key,
-        mut request: Request,
-        fetch: impl FnOnce(Request) -> F,
-    ) -> Outcome {
-        let demand = Demand::of(&request);
-        let known =
-            (demand == Demand::Any).then(|| self.recall(policy, key, request.headers())).flatten();
-        match known.map(Response::into_body) {
-            Some(Body::Stored(answer)) => {
-                request.hints_mut().is_spared = true;
-                let mut outcome = fetch(request).await;
-                policy.calls.compare(Remedy::Context, Fingerprint::of(&answer), &mut outcome);
-                outcome
+    /// `None` for a request that facts have nothing to do with.
+    fn decide(&self, policy: &Propagation, key: Key, request: &Request) -> Option<Decision> {
+        match Demand::of(request) {
+            Demand::Any => {
+                Some(self.recall(policy, key, request).map_or(Decision::Fetch, Decision::Hit))
             }
-            _ if demand == Demand::Bypass => fetch(request).await,
-            _ => self.learn(policy, key, request, fetch).await,
+            Demand::Anew => Some(Decision::Fetch),
+            Demand::Bypass => None,
         }
     }
 
-    async fn learn<F: Future<Output = Outcome>>(
+    async fn learn(
         &self,
         policy: &Propagation,
         key: Key,
         request: Request,
-        fetch: impl FnOnce(Request) -> F,
+        next: impl Stage,
     ) -> Outcome {
         let stamp = {
             let mut knowledge = self.scope.knowledge();
             // Whatever the service says now, a refusal included, replaces what it said before.
             knowledge.forget(key.digest, request.headers());
-            knowledge.marks.stamp(self.service, self.sends_context)
+            knowledge.marks.stamp(self.policy.service, request.route().sends_context)
         };
         let asked = request.headers().clone();
-        let mut response = fetch(request).await?;
+        let mut response = next.send(request).await?;
         if let Some(answer) = whole_answer(key, &asked, &mut response).await? {
             self.remember(policy, key, stamp, answer);
         }
         Ok(response)
     }
 
-    fn recall(&self, policy: &Propagation, key: Key, request: &HeaderMap) -> Option<Response> {
+    fn recall(&self, policy: &Propagation, key: Key, request: &Request) -> Option<Response> {
         let now = wall_time();
         let knowledge = self.scope.knowledge();
-        let fact = knowledge.find(key.digest, request, now)?;
-        if self.sends_context && fact.stamp != knowledge.marks.stamp(self.service, true) {
+        let fact = knowledge.find(key.digest, request.headers(), now)?;
+        if request.route().sends_context && fact.stamp != knowledge.marks.stamp(fact.service, true)
+        {
             return None;
         }
         let mut response = fact.is_younger_than(policy.ttl, now).then(|| fact.answer.respond())?;
@@ -159,9 +175,16 @@ impl Call<'_> {
         let deadline =
             self.scope.deadline().map(|at| wall + millis(at.saturating_duration_since(now)));
         let expires = deadline.unwrap_or(u64::MAX).min(born + millis(policy.ttl));
-        let fact =
-            Fact { key: key.digest, service: self.service, stamp, born, expires, variant, answer };
-        if let Some(known) = self.context.codec.seal_fact(fact) {
+        let fact = Fact {
+            key: key.digest,
+            service: self.policy.service,
+            stamp,
+            born,
+            expires,
+            variant,
+            answer,
+        };
+        if let Some(known) = self.codec().seal_fact(fact) {
             self.scope.knowledge().learn(known, wall);
         }
     }

@@ -1,33 +1,40 @@
 //! Requests over HTTP/2, many at a time on each connection.
 
+mod download;
+mod liveness;
+
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use h2::Reason;
-use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper::client::conn::http2::{Builder, Connection, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::sync::OnceCell;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
+use self::download::Download;
+use self::liveness::{Socket, Watchdog};
 use super::failure::{self, Failure};
 use super::framing;
 use super::pool::{Pool, Room};
-use super::tape::Spare;
+use super::replay::Spare;
 use crate::http::loops;
 use crate::http::{
-    Body, CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Onlooker, Problem, Request,
-    Response, h2_cause,
+    Body, CONNECTION_WINDOW, Dialect, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Onlooker, Problem, Request,
+    Response, h2_cause, timeouts,
 };
 use crate::net::tls::Speaks;
-use crate::net::{Dialer, Reach};
+use crate::net::{DialError, Reach};
 
 /// What RFC 9113 asks every server to allow.
 const MAX_STREAMS: usize = 100;
 const MAX_TRIES: usize = 3;
+/// How long a server may take to send its settings, once it is connected.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Channel {
     /// Requests that come while it connects share the attempt, and its failure.
@@ -39,13 +46,14 @@ pub struct Channel {
     is_going_away: Cell<bool>,
     last_used: Cell<Instant>,
     room: Rc<Room>,
+    watchdog: std::cell::OnceCell<Watchdog>,
 }
 
-pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<Response, Failure> {
+pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Failure> {
     let mut tries = 0;
     loop {
         tries += 1;
-        let hints = request.hints();
+        let (hints, began) = (*request.hints(), Instant::now());
         let stream =
             match pool.wait_for(hints.has_choice, || channel_with_room(pool, &mut request)).await {
                 Ok(channel) => Rc::new(OpenStream::on(channel)),
@@ -53,14 +61,14 @@ pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<
             };
         let channel = &stream.0;
         let is_reused = channel.sender.initialized();
-        let connected = async {
-            channel.sender.get_or_init(|| Box::pin(channel.connect(pool, dialer))).await.clone()
-        };
+        let connected =
+            async { channel.sender.get_or_init(|| Box::pin(channel.connect(pool))).await.clone() };
         let mut sender = match pool.dial_by(hints.dial_by, connected).await {
             Ok(sender) => sender,
             Err(problem) => return Err(Failure::unsent(problem, request)),
         };
 
+        channel.expect_answer(request.is_grpc());
         let (has_body, is_safe) = (!request.body().is_empty(), request.method().is_safe());
         let spare = Spare::of(&mut request);
         if has_body {
@@ -71,8 +79,9 @@ pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<
             Ok(response) => {
                 let mut response = response.map(Body::Incoming);
                 framing::normalize(response.headers_mut())?;
-                response.body_mut().watch(stream);
-                return Ok(response);
+                let is_grpc = hints.dialect == Dialect::Grpc
+                    && Dialect::of(response.headers()) == Dialect::Grpc;
+                return Ok(response.map(|body| Body::wrap(Download::new(body, stream, is_grpc))));
             }
             Err(failed) => failed,
         };
@@ -94,6 +103,7 @@ pub async fn send(pool: &Pool, dialer: &Dialer, mut request: Request) -> Result<
             Some(unprocessed) if tries < MAX_TRIES => {
                 channel.is_going_away.set(true);
                 request = unprocessed;
+                timeouts::deduct(request.headers_mut(), began.elapsed());
             }
             unsent => {
                 let problem = failure::of_exchange(&pool.address, failed.error());
@@ -123,63 +133,57 @@ fn channel_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Channel>> 
     if pool.reach == Reach::Endpoint && busy >= loops::SUSPICIOUS_CONNECTIONS {
         loops::mark(request.headers_mut());
     }
-    let channel = Rc::new(Channel {
-        sender: OnceCell::new(),
-        stream_limit: Rc::new(Cell::new(MAX_STREAMS)),
-        streams: Cell::new(0),
-        stalled_uploads: Cell::new(0),
-        is_going_away: Cell::new(false),
-        last_used: Cell::new(Instant::now()),
-        room: Rc::clone(&pool.room),
-    });
+    let channel = Channel::new(pool);
     channels.push(Rc::clone(&channel));
     Some(channel)
 }
 
 impl Channel {
-    async fn connect(&self, pool: &Pool, dialer: &Dialer) -> Result<SendRequest<Body>, Problem> {
-        let (stream, permit) = pool.dial(dialer, Speaks::Http2).await?;
-        let executor = Executor::default();
-        let (sender, mut driver) = Builder::new(executor.clone())
-            // Nothing is sent until the server has stated its limit, or it could refuse a request
-            // that cannot be repeated.
-            .initial_max_send_streams(0)
-            .max_header_list_size(MAX_HEAD_BYTES)
-            .max_send_buf_size(MAX_BUFFER_BYTES as usize)
-            .initial_stream_window_size(MAX_BUFFER_BYTES)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .handshake(TokioIo::new(stream))
-            .await
-            .map_err(|error| failure::of_exchange(&pool.address, &error))?;
+    fn new(pool: &Pool) -> Rc<Self> {
+        Rc::new(Self {
+            sender: OnceCell::new(),
+            stream_limit: Rc::new(Cell::new(MAX_STREAMS)),
+            streams: Cell::new(0),
+            stalled_uploads: Cell::new(0),
+            is_going_away: Cell::new(false),
+            last_used: Cell::new(Instant::now()),
+            room: Rc::clone(&pool.room),
+            watchdog: std::cell::OnceCell::new(),
+        })
+    }
 
-        // A request that waited for that inside hyper would be lost to an early GOAWAY.
-        let ended = poll_fn(|cx| {
-            executor.onlooker.set(Some(cx.waker().clone()));
-            match Pin::new(&mut driver).poll(cx) {
-                Poll::Pending if driver.current_max_send_streams() > 0 => Poll::Ready(None),
-                polled => polled.map(Some),
-            }
-        });
-        if let Some(ended) = ended.await {
-            // Being closed, the sender gives each request back for another try.
-            return ended
-                .map(|()| sender)
-                .map_err(|error| failure::of_exchange(&pool.address, &error));
-        }
+    async fn connect(self: &Rc<Self>, pool: &Rc<Pool>) -> Result<SendRequest<Body>, Problem> {
+        let (stream, permit) = pool.dial(Speaks::Http2).await?;
+        let (socket, watchdog) = Socket::new(stream, pool.is_mesh());
+        let late = |_| Err(failure::of_dial(&pool.address, &DialError::TimedOut));
+        let (sender, driver) =
+            timeout(HANDSHAKE_TIMEOUT, handshake(pool, socket)).await.unwrap_or_else(late)?;
+        let Some(mut driver) = driver else { return Ok(sender) };
 
         let stream_limit = Rc::clone(&self.stream_limit);
+        let watching = watch(Rc::downgrade(self), Rc::downgrade(pool), watchdog.clone());
+        let _ = self.watchdog.set(watchdog);
         tokio::task::spawn_local(async move {
-            // A failure reaches the requests that it concerns.
-            let _ = poll_fn(|cx| {
+            let driving = poll_fn(|cx| {
                 if let stated @ 1.. = driver.current_max_send_streams() {
                     stream_limit.set(stated.min(MAX_STREAMS));
                 }
                 Pin::new(&mut driver).poll(cx)
-            })
-            .await;
+            });
+            // A failure reaches the requests that it concerns.
+            tokio::select! {
+                _ = driving => {}
+                () = watching => {}
+            }
             drop(permit);
         });
         Ok(sender)
+    }
+
+    fn expect_answer(&self, is_grpc: bool) {
+        if let Some(watchdog) = self.watchdog.get() {
+            watchdog.expect_answer(is_grpc);
+        }
     }
 
     fn is_alive(&self) -> bool {
@@ -195,6 +199,62 @@ impl Channel {
 
     pub fn is_worth_keeping(&self, now: Instant, max_idle_time: Duration) -> bool {
         self.is_alive() && (self.is_busy() || now - self.last_used.get() < max_idle_time)
+    }
+}
+
+type Driver = Connection<TokioIo<Socket>, Body, Executor>;
+
+/// Returns when the server has sent its settings. With no driver, it has said GOAWAY already, and
+/// the sender gives each request back for another try.
+async fn handshake(
+    pool: &Pool,
+    socket: Socket,
+) -> Result<(SendRequest<Body>, Option<Driver>), Problem> {
+    let (executor, failed) =
+        (Executor::default(), |error| failure::of_exchange(&pool.address, &error));
+    let (sender, mut driver) = Builder::new(executor.clone())
+        // Nothing is sent until the server has stated its limit, or it could refuse a request
+        // that cannot be repeated.
+        .initial_max_send_streams(0)
+        .max_header_list_size(MAX_HEAD_BYTES)
+        .max_send_buf_size(MAX_BUFFER_BYTES as usize)
+        .initial_stream_window_size(MAX_BUFFER_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .handshake(TokioIo::new(socket))
+        .await
+        .map_err(failed)?;
+    // A request that waited for that inside hyper would be lost to an early GOAWAY.
+    let ended = poll_fn(|cx| {
+        executor.onlooker.set(Some(cx.waker().clone()));
+        match Pin::new(&mut driver).poll(cx) {
+            Poll::Pending if driver.current_max_send_streams() > 0 => Poll::Ready(None),
+            polled => polled.map(Some),
+        }
+    });
+    match ended.await {
+        Some(ended) => ended.map(|()| (sender, None)).map_err(failed),
+        None => Ok((sender, Some(driver))),
+    }
+}
+
+/// Replaces the connection if it goes silent. This never returns, so that the driver ends the task.
+async fn watch(channel: Weak<Channel>, pool: Weak<Pool>, watchdog: Watchdog) {
+    loop {
+        watchdog.silence(|| channel.upgrade().is_some_and(|own| own.is_busy())).await;
+        let Some((silent, pool)) = channel.upgrade().zip(pool.upgrade()) else { continue };
+        silent.is_going_away.set(true);
+        drop(silent);
+        // If a new connection is silent too, the server is only busy, and may yet answer its calls.
+        let is_server_busy = match pool.dial(Speaks::Http2).await {
+            Ok((stream, _permit)) => {
+                let greeted = handshake(&pool, Socket::new(stream, false).0);
+                timeout(liveness::GREETING_TIMEOUT, greeted).await.is_err()
+            }
+            Err(_) => false,
+        };
+        if !is_server_busy {
+            watchdog.close_if_still_silent(&pool.address);
+        }
     }
 }
 
@@ -231,10 +291,6 @@ impl Drop for OpenStream {
         self.0.last_used.set(Instant::now());
         self.0.room.note_freed();
     }
-}
-
-impl Onlooker for Rc<OpenStream> {
-    fn polled(&mut self, _gave_frame: bool) {}
 }
 
 struct Upload {

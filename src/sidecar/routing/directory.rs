@@ -5,21 +5,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use http::header::PROXY_AUTHORIZATION;
-use http::uri::Scheme;
-use http::{Method, StatusCode, Version};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::port::Heading;
-use super::reaching::Reaching;
-use super::services::{Call, Route, Service};
-use crate::config::{self, Address, Config, Identity, Unlisted};
-use crate::http::{Problem, ProxyError, Request, fields, target};
+use super::client::Client;
+use super::service::Service;
+use super::{Common, Heading};
+use crate::config::{self, Address, Identity, Unlisted};
+use crate::http::{Destination, Problem, ProxyError, Request, RouteTable, target};
 use crate::kube::Finder;
 use crate::net::Ends;
 use crate::net::tls::{Connector, TlsError};
-use crate::upstream::{Destination, Discovery, Endpoints};
+use crate::upstream::{Discovery, Endpoints};
 
 const MAX_CONNECTORS: usize = 1024;
 
@@ -31,7 +28,7 @@ pub struct Directory {
     caller: config::Caller,
     allows_unlisted: bool,
     /// Stands for every host that is not listed.
-    pub unlisted: Service,
+    pub(super) unlisted: Service,
     /// Set in Kubernetes.
     finder: Option<Arc<Finder>>,
     tls: Option<config::Tls>,
@@ -42,21 +39,20 @@ pub struct Directory {
 impl Directory {
     /// A route whose answers would be the same as under `previous` keeps its cache entries.
     pub fn new(
-        config: &Config,
+        common: &Common,
         finder: Option<Arc<Finder>>,
         previous: Option<&Self>,
     ) -> Result<Self, TlsError> {
-        let own_name = config.name.as_deref().unwrap_or_default();
+        let config = &*common.config;
         let keeps_callers = previous.is_some_and(|old| old.caller.names_alike(&config.caller));
         let discovery = Discovery::new(config.dns.as_ref());
         let (mut by_host, mut by_address) = (HashMap::default(), HashMap::default());
         for (name, service) in &config.services {
             let old = previous.and_then(|old| old.find(name)).filter(|old| *old.name == **name);
             let own = service.or(&config.service_defaults);
-            let reaching =
-                Reaching::new(name, &own, config, &discovery, old.map(|old| &old.reaching))?;
+            let client = Client::new(name, &own, config, &discovery, old.map(|old| &old.client))?;
             let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
-            let built = Arc::new(Service::new(own_name, name, own, reaching, old));
+            let built = Arc::new(Service::new(name, own, client, common, old));
             let addresses = service.discovered.iter().flat_map(|own| &own.addresses);
             by_address.extend(addresses.map(|address| (*address, Arc::clone(&built))));
             by_host.extend(service.host_names(name).map(|host| (host, Arc::clone(&built))));
@@ -67,7 +63,7 @@ impl Directory {
             by_address,
             caller: config.caller.clone(),
             allows_unlisted: outbound.is_some_and(|on| on.unlisted == Unlisted::Pass),
-            unlisted: Service::bare(own_name, ""),
+            unlisted: Service::bare("", common),
             finder,
             tls: config.tls.clone(),
             connectors: Mutex::default(),
@@ -81,10 +77,10 @@ impl Directory {
     pub fn endpoints(&self) -> impl Iterator<Item = (&str, &Arc<Endpoints>)> {
         self.by_host
             .values()
-            .filter_map(|service| Some((&*service.name, service.reaching.endpoints.as_ref()?)))
+            .filter_map(|service| Some((&*service.name, service.client.policy.endpoints.as_ref()?)))
     }
 
-    pub fn find(&self, host: &str) -> Option<&Arc<Service>> {
+    pub(super) fn find(&self, host: &str) -> Option<&Arc<Service>> {
         let host = host.strip_suffix('.').unwrap_or(host);
         self.by_host.get(host).or_else(|| self.by_host.get(&host.to_ascii_lowercase()))
     }
@@ -128,37 +124,28 @@ impl Directory {
         Some(Arc::clone(finder).introduce(name))
     }
 
-    /// Also readies the request for its origin. `only` is the service that owns the port.
-    pub fn route<'a>(
+    /// The service that a call is for, and where it goes. `only` is the service that owns the port.
+    pub(super) fn resolve<'a>(
         &'a self,
-        request: &mut Request,
+        asked: Option<(&str, u16)>,
         only: Option<&'a Service>,
         heading: Option<&Heading>,
-    ) -> Result<Call<'a>, Problem> {
-        refuse_unservable(request, only.is_some() || heading.is_some())?;
-        target::address_to_origin(request);
-        if heading.is_none() {
-            fields::remove_where(request.headers_mut(), |name| name == PROXY_AUTHORIZATION);
-        }
-        let asked = target::host_and_port(request);
+    ) -> Result<(&'a Service, Destination), Problem> {
         if let Some(heading) = heading {
             // A Host header can pick a service of the config, though never one of the cluster.
             let is_outside = heading.place.is_one_host && heading.place.identity.is_none();
             if !(is_outside && asked.and_then(|(host, _)| self.configured(host)).is_some()) {
                 let service = self.captured(heading)?;
-                let route = service.route(request);
-                return Ok(Call { service, route, destination: self.towards(heading, route)? });
+                return Ok((service, self.towards(heading, service)?));
             }
         }
         let service = only.or_else(|| self.named(asked?)).map_or_else(|| self.other(), Ok)?;
-        let route = service.route(request);
-        let destination = Destination::new(&route.terms, asked).ok_or_else(no_host)?;
-        Ok(Call { service, route, destination })
+        Ok((service, service.client.policy.destination(asked).ok_or_else(no_host)?))
     }
 
-    pub fn tunnel(&self, heading: Option<&Heading>) -> Result<Destination, Problem> {
-        let heading = heading.ok_or_else(no_host)?;
-        self.towards(heading, &self.captured(heading)?.other_calls)
+    /// The routes that the callers of a service have for it, whether or not it is listed here.
+    pub(super) fn routes_of(&self, name: &str, common: &Common) -> RouteTable {
+        self.find(name).map_or_else(|| Service::bare(name, common).routes, |own| own.routes.clone())
     }
 
     fn named(&self, (host, port): (&str, u16)) -> Option<&Service> {
@@ -179,8 +166,8 @@ impl Directory {
         }
         let service =
             place.service.as_ref().filter(|_| place.is_one_host).and_then(|name| self.find(name));
-        let service = service.filter(|service| service.reaching.endpoints.is_none());
-        match service.filter(|service| !(service.sends_context && is_unmeshed_pod)) {
+        let service = service.filter(|service| service.client.policy.endpoints.is_none());
+        match service.filter(|service| !(service.routes.other.sends_context && is_unmeshed_pod)) {
             Some(service) => Ok(service),
             None if place.identity.is_some() => Ok(&self.unlisted),
             None => self.other(),
@@ -193,12 +180,12 @@ impl Directory {
         self.allows_unlisted.then_some(&self.unlisted).ok_or_else(denied)
     }
 
-    fn towards(&self, heading: &Heading, route: &Route) -> Result<Destination, Problem> {
-        if let Some(listed) = Destination::new(&route.terms, None) {
+    fn towards(&self, heading: &Heading, service: &Service) -> Result<Destination, Problem> {
+        if let Some(listed) = service.client.policy.destination(None) {
             return Ok(listed);
         }
         let tls = heading.place.identity.as_ref().map(|one| self.connector(one)).transpose()?;
-        Ok(Destination::Pod(Address::Ip(heading.address), Arc::clone(&route.terms), tls))
+        Ok(Destination::Pod(Address::Ip(heading.address), tls))
     }
 
     fn connector(&self, identity: &Identity) -> Result<Arc<Connector>, Problem> {
@@ -220,17 +207,4 @@ impl Directory {
 
 fn no_host() -> Problem {
     Problem::new(ProxyError::BadRequest, "the call names no valid host and port")
-}
-
-fn refuse_unservable(request: &Request, is_own_port: bool) -> Result<(), Problem> {
-    if is_own_port && request.method() == Method::CONNECT {
-        return Err(Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, "this port is not a proxy"));
-    }
-    // Sending it on would put in plain text what the app meant to be encrypted.
-    let is_plain = request.uri().scheme().is_none_or(|scheme| *scheme == Scheme::HTTP);
-    if !is_plain && request.version() != Version::HTTP_2 {
-        let detail = "only http:// URLs can be sent to this proxy; use CONNECT for https://";
-        return Err(Problem::new(ProxyError::BadRequest, detail));
-    }
-    Ok(())
 }

@@ -1,5 +1,9 @@
 //! Requests over HTTP/1, one at a time on each connection.
 
+mod head;
+mod io;
+mod trailers;
+
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::pin::pin;
@@ -14,17 +18,17 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 
+use self::io::{Interest, Line, Socket};
 use super::failure::{self, Failure};
 use super::framing;
-use super::line::{Interest, Line, Socket};
 use super::pool::Pool;
 use crate::http::loops;
 use crate::http::{
     Body, MAX_BUFFER_BYTES, MAX_FIELDS, MAX_HEAD_BYTES, Problem, ProxyError, Request, Response,
     fields,
 };
+use crate::net::Reach;
 use crate::net::tls::Speaks;
-use crate::net::{Dialer, Reach};
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
@@ -47,13 +51,8 @@ impl Idle {
     }
 }
 
-pub async fn send(
-    pool: &Rc<Pool>,
-    dialer: &Dialer,
-    mut request: Request,
-    now: Instant,
-) -> Result<Response, Failure> {
-    let version = request.version();
+pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Failure> {
+    let (version, now) = (request.version(), request.now());
     let wants_upgrade = request.headers().contains_key(UPGRADE);
     let can_repeat = request.method().is_safe() && request.body().is_empty();
     let max_idle_time = pool.max_idle_time(can_repeat);
@@ -90,7 +89,7 @@ pub async fn send(
             let again = interest.restore(request, failed.take_message(), can_repeat);
             request = again.ok_or_else(|| failure::of_exchange(&pool.address, failed.error()))?;
         }
-        Box::pin(send_on_new_connection(pool, dialer, request)).await?
+        Box::pin(send_on_new_connection(pool, request)).await?
     };
 
     response.extensions_mut().insert(interest.take_spelling());
@@ -104,6 +103,11 @@ pub async fn send(
         return Ok(Box::pin(into_tunnel(response, wants_upgrade)).await?);
     }
     Ok(response.map(|body| interest.follow(body)))
+}
+
+/// Whether a connection has taken charge of the request's trailers, and then given it back.
+pub fn has_begun_upload(request: &Request) -> bool {
+    request.extensions().get::<trailers::Ending>().is_some()
 }
 
 fn take_idle(
@@ -124,14 +128,13 @@ fn take_idle(
 
 async fn send_on_new_connection(
     pool: &Rc<Pool>,
-    dialer: &Dialer,
     mut request: Request,
 ) -> Result<(http::Response<Incoming>, Interest), Failure> {
     if pool.reach == Reach::Endpoint && pool.connections() >= loops::SUSPICIOUS_CONNECTIONS {
         loops::mark(request.headers_mut());
     }
     let (is_telling, dial_by) = (request.version() == Version::HTTP_11, request.hints().dial_by);
-    let connection = match pool.dial_by(dial_by, Connection::open(pool, dialer)).await {
+    let connection = match pool.dial_by(dial_by, Connection::open(pool)).await {
         Ok(connection) => connection,
         Err(problem) => return Err(Failure::unsent(problem, request)),
     };
@@ -168,8 +171,8 @@ async fn into_tunnel(
 }
 
 impl Connection {
-    async fn open(pool: &Rc<Pool>, dialer: &Dialer) -> Result<Self, Problem> {
-        let (stream, permit) = pool.dial(dialer, Speaks::Http1).await?;
+    async fn open(pool: &Rc<Pool>) -> Result<Self, Problem> {
+        let (stream, permit) = pool.dial(Speaks::Http1).await?;
         let line = Line::default();
         let socket = Socket::new(stream, &line, pool.reach);
         let (sender, driver) = Builder::new()
@@ -233,17 +236,17 @@ mod tests {
     use tokio::net::UnixListener;
     use tokio::task::{LocalSet, yield_now};
 
-    use super::super::{Client, Destination};
     use super::*;
     use crate::config::Address;
+    use crate::http::{Destination, Stage};
+    use crate::upstream::send;
 
     #[tokio::test]
     async fn a_write_is_not_sent_to_a_connection_whose_close_only_the_kernel_has_seen() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("app");
         let app = UnixListener::bind(&path).unwrap();
-        let (client, to) =
-            (Client::new(std::sync::Arc::default()), Destination::App(Address::Unix(path.into())));
+        let to = Destination::App(Address::Unix(path.into()));
         let answer = async || {
             let (mut socket, _) = app.accept().await.unwrap();
             socket.read_buf(&mut Vec::with_capacity(1024)).await.unwrap();
@@ -252,8 +255,9 @@ mod tests {
         };
         let twice = async {
             for _ in 0..2 {
-                let post = Request::new(http::Request::post("/").body(Body::Empty).unwrap());
-                let sent = client.send(&to, None, post, Instant::now());
+                let mut post = Request::new(http::Request::post("/").body(Body::Empty).unwrap());
+                post.set_route(&std::sync::Arc::default(), to.clone());
+                let sent = send::service().send(post);
                 let (response, socket) = tokio::try_join!(sent, answer()).unwrap();
                 assert_eq!(response.status(), 204);
                 yield_now().await;

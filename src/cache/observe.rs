@@ -1,0 +1,102 @@
+//! Records the cache's decisions, and sends every request on.
+//!
+//! An observed route's entries hold an answer's fingerprint in place of its body. They are never
+//! served, since a policy that enforces has other keys.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderMap, StatusCode};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
+
+use super::Policy;
+use super::entry::Entry;
+use super::fetch::Fetch;
+use super::flight::{Landing, Waiter};
+use super::lookup::{Decision, Lookup};
+use crate::http::{Fingerprint, Outcome, Remedy, Stage};
+
+/// How long after its own answer a request is still counted if the fetch that it joined ends.
+const MAX_LAG: Duration = Duration::from_secs(1);
+
+impl Lookup {
+    pub async fn observe(self, decision: Decision, next: impl Stage) -> Outcome {
+        let is_comparable =
+            matches!(&decision, Decision::Hit(hit) if self.asks_for_all_of(&hit.entry));
+        let Self { policy, mut request, .. } = self;
+        // The stages below see what they would see under `enforce`.
+        request.hints_mut().is_spared = match &decision {
+            Decision::Hit(hit) => hit.refresh.is_none(),
+            Decision::Join(..) | Decision::Refuse => true,
+            Decision::Fetch(..) | Decision::Forward(_) => false,
+        };
+        if !matches!(decision, Decision::Forward(_)) {
+            request.detach();
+        }
+        let (asked, sent) = (request.headers().clone(), Instant::now());
+        let mut outcome = next.send(request).await;
+        match decision {
+            Decision::Hit(hit) => {
+                let remedy = if hit.is_stale { Remedy::Stale } else { Remedy::Cache };
+                let expected = fingerprint(&hit.entry).filter(|_| is_comparable);
+                policy.calls.compare(remedy, expected, &mut outcome);
+                if let Some(refresh) = hit.refresh.filter(|_| is_comparable) {
+                    refresh.observe(asked, sent, &mut outcome);
+                }
+            }
+            Decision::Join(waiter, _) => {
+                let (sender, real) = oneshot::channel();
+                Fingerprint::of_outcome(&mut outcome, move |own| _ = sender.send(own));
+                tokio::task::spawn_local(count_joined(policy, waiter, asked, real));
+            }
+            Decision::Fetch(fetch, _) => fetch.observe(asked, sent, &mut outcome),
+            Decision::Forward(_) | Decision::Refuse => {}
+        }
+        outcome
+    }
+}
+
+async fn count_joined(
+    policy: Arc<Policy>,
+    waiter: Waiter,
+    asked: HeaderMap,
+    real: oneshot::Receiver<Option<Fingerprint>>,
+) {
+    let real = real.await.ok().flatten();
+    let expected = match timeout(MAX_LAG, waiter.landing(policy.timeout)).await {
+        Ok(Landing::Shared(entry)) if entry.variant.fits(&asked) => fingerprint(&entry),
+        Ok(Landing::Failed(_)) => None,
+        _ => return,
+    };
+    let is_same = expected.zip(real).map(|(expected, real)| expected == real);
+    policy.calls.count_observed(Remedy::Coalesced, is_same);
+}
+
+impl Fetch {
+    /// Ends the fetch with a request's own answer, as that goes by.
+    fn observe(mut self: Box<Self>, asked: HeaderMap, sent: Instant, outcome: &mut Outcome) {
+        let response = match outcome {
+            Ok(response) => response,
+            Err(problem) => return self.land(Landing::Failed(problem.clone())),
+        };
+        let (mut head, body) = std::mem::take(response).into_parts();
+        *response = http::Response::from_parts(head.clone(), body);
+        // `enforce` would have asked without the caller's condition, and stored a body that is unknown here.
+        let is_body_known = head.status != StatusCode::NOT_MODIFIED;
+        if !is_body_known {
+            head.status = StatusCode::OK;
+        }
+        let Some(reuse) = self.assess(&asked, sent, &head, response.body()) else { return };
+        Fingerprint::take(response, self.policy.cache.max_entry, move |taken| {
+            let Some(Fingerprint(taken)) = taken else { return self.give_up_sharing(head.status) };
+            let body = if is_body_known { &taken.to_be_bytes()[..] } else { &[] };
+            let entry = Arc::new(Entry::new(self.place.clone(), head, body, reuse));
+            self.complete(&asked, &entry);
+        });
+    }
+}
+
+fn fingerprint(entry: &Entry) -> Option<Fingerprint> {
+    entry.stored.body.first_chunk().map(|bytes| Fingerprint(u64::from_be_bytes(*bytes)))
+}

@@ -1,0 +1,57 @@
+//! The outbound stage that finds the scope a call was made in, and what the call inherits from it.
+
+use std::sync::Arc;
+
+use tower::service_fn;
+
+use super::carried::Carried;
+use super::knowledge::Knowledge;
+use super::scope::Scope;
+use super::{CallScope, Policy, deadline, remove_mesh_headers, trace};
+use crate::config::Mode;
+use crate::http::{Outcome, Problem, ProxyError, Request, Stage};
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+    match request.policy::<Policy>() {
+        Some(policy) => join(policy, &mut request)?,
+        None => remove_mesh_headers(request.headers_mut()),
+    }
+    next.send(request).await
+}
+
+fn join(policy: Arc<Policy>, request: &mut Request) -> Result<(), Problem> {
+    let (route, now) = (Arc::clone(request.route()), request.now());
+    let found =
+        trace::leave(request.headers_mut()).and_then(|token| policy.context.scopes.find(token));
+    request.hints_mut().has_scope_token = found.is_some();
+    // A call without a token has a scope of its own. That knows only what the app has put on the
+    // call, as a consumer does with the context of a message.
+    let scope = found.unwrap_or_else(|| {
+        let deadline = deadline::stated(request.headers(), now);
+        Arc::new(Scope::new(Carried::default(), deadline, Knowledge::default()))
+    });
+    let call = CallScope { policy, scope };
+    call.absorb(request.headers_mut());
+    let CallScope { policy, scope } = call;
+
+    let deadline = scope.deadline().filter(|_| !route.is_stream && route.mode == Mode::Enforce);
+    if deadline.is_some_and(|deadline| deadline <= now) {
+        let detail = "the deadline of the request being served has passed; the call was not sent";
+        return Err(Problem::new(ProxyError::ResponseTimeout, detail).by("limit", "deadline"));
+    }
+    let caller = scope.carried.complete(std::mem::take(request.caller_mut()));
+    if route.sends_context && route.sidecar_mode == Mode::Enforce {
+        scope.carried.add_to(request.headers_mut(), &caller, &policy.context.carried);
+    }
+    *request.caller_mut() = caller;
+    let hints = request.hints_mut();
+    hints.deadline = deadline;
+    hints.follows_write =
+        scope.knowledge().marks.stamp(policy.service, route.sends_context).is_some();
+    request.set_scope(scope);
+    Ok(())
+}

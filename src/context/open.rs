@@ -1,0 +1,73 @@
+//! The inbound stage that opens a scope for a request, until its response has ended.
+
+use std::sync::Arc;
+
+use tower::service_fn;
+
+use super::knowledge::Knowledge;
+use super::scope::{Registration, Scope};
+use super::{Context, deadline, remove_mesh_headers, trace};
+use crate::http::fields::{self, NEARSIDE_CONTEXT};
+use crate::http::{Body, BodyEnd, Outcome, Request, Response, ResponseClass, Stage};
+
+struct OpenScope {
+    context: Arc<Context>,
+    scope: Arc<Scope>,
+    /// Absent when too many scopes are open. The request's calls then find none.
+    registration: Option<Registration>,
+    /// Only another sidecar is told of the request's writes.
+    is_from_mesh: bool,
+}
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+    let Some(context) = request.policy::<Context>() else { return next.send(request).await };
+    let scope = OpenScope::new(context, &mut request);
+    let mut response = next.send(request).await?;
+    scope.close_with(&mut response);
+    Ok(response)
+}
+
+impl OpenScope {
+    fn new(context: Arc<Context>, request: &mut Request) -> Self {
+        let mut knowledge = Knowledge::default();
+        let is_from_mesh = context.codec.read_into(&mut knowledge, request.headers());
+        let scope = Arc::new(Scope::new(
+            context.carried.take_from(request.headers(), request.caller().clone()),
+            deadline::of_request(request.headers(), context.default_deadline, request.now()),
+            knowledge,
+        ));
+        let registration = context.scopes.register(&scope);
+        trace::enter(request.headers_mut(), registration.as_ref().map(Registration::token));
+        Self { context, scope, registration, is_from_mesh }
+    }
+
+    /// Readies the app's response for the caller, and keeps the scope open until its body ends.
+    fn close_with(self, response: &mut Response) {
+        let Self { context, scope, registration, is_from_mesh } = self;
+        trace::leave(response.headers_mut());
+        remove_mesh_headers(response.headers_mut());
+        let reported = is_from_mesh.then(|| scope.knowledge().marks.clone());
+        let marks = reported.as_ref().and_then(|marks| context.codec.write_marks(marks));
+        response.headers_mut().extend(marks.map(|marks| (NEARSIDE_CONTEXT, marks)));
+        // What goes on after its headers is a stream, and no deadline cuts a stream.
+        scope.lift_deadline();
+        if !matches!(response.body(), Body::Incoming(_) | Body::Wrapped(_)) {
+            return;
+        }
+        let reported = reported.filter(|_| ResponseClass::is_pending(response));
+        response.body_mut().on_end(move |end| {
+            drop(registration);
+            // The app may write after its head has gone. The trailers report that.
+            if let (BodyEnd::Complete(trailers), Some(reported)) = (end, reported)
+                && let marks = &scope.knowledge().marks
+                && *marks != reported
+            {
+                fields::set(trailers, NEARSIDE_CONTEXT, context.codec.write_marks(marks));
+            }
+        });
+    }
+}

@@ -1,0 +1,96 @@
+//! Words a failed connection or exchange as a `Problem` that names its true cause.
+
+use std::io::ErrorKind;
+
+use super::grpc::Code;
+use super::{Problem, ProxyError, h2_cause};
+use crate::net::DialError;
+use crate::net::tls::Flaw;
+
+const OTHER_VERSION: &str = "the upstream did not answer in the caller's version of HTTP";
+
+impl From<&DialError> for Problem {
+    fn from(error: &DialError) -> Self {
+        let (kind, detail) = match error {
+            DialError::Unresolved(_) => (ProxyError::Dns, "the upstream's name did not resolve"),
+            DialError::Handshake(error) => {
+                return Flaw::behind(error).unwrap_or(Flaw::Protocol).into();
+            }
+            DialError::OwnPort => {
+                (ProxyError::Prohibited, "that is one of the sidecar's own ports")
+            }
+            DialError::TimedOut => {
+                (ProxyError::ConnectTimeout, "connecting to the upstream timed out")
+            }
+            DialError::Failed(error) => match error.kind() {
+                ErrorKind::ConnectionRefused | ErrorKind::NotFound => {
+                    (ProxyError::Refused, "the upstream refused the connection")
+                }
+                _ => (ProxyError::Unavailable, "the upstream cannot be reached"),
+            },
+        };
+        Self::new(kind, detail)
+    }
+}
+
+impl From<Flaw> for Problem {
+    fn from(flaw: Flaw) -> Self {
+        let kind = match flaw {
+            Flaw::OwnExpired | Flaw::OwnWrongCa | Flaw::OwnRefused => ProxyError::TlsAlert,
+            Flaw::Protocol => ProxyError::TlsProtocol,
+            _ => ProxyError::TlsCertificate,
+        };
+        Self::new(kind, format!("the upstream {}", flaw.explained().1))
+    }
+}
+
+impl From<&hyper::Error> for Problem {
+    fn from(error: &hyper::Error) -> Self {
+        if let Some(flaw) = Flaw::behind(error) {
+            return flaw.into();
+        }
+        if let Some(cause) = h2_cause(error).filter(|cause| !cause.is_io()) {
+            return of_http2(cause);
+        }
+        if error.is_parse_too_large() {
+            return Self::new(
+                ProxyError::HeadTooLarge,
+                "the upstream's response headers are too large",
+            );
+        }
+        if !error.is_parse() {
+            return Self::new(
+                ProxyError::Terminated,
+                "the upstream closed the connection before it answered",
+            );
+        }
+        // hyper's text names the part that is invalid, and quotes nothing of the response.
+        match error.to_string() {
+            cause if cause.contains("version") => Self::new(ProxyError::Protocol, OTHER_VERSION),
+            cause => Self::new(
+                ProxyError::Protocol,
+                format!("the upstream's response is malformed: {cause}"),
+            ),
+        }
+    }
+}
+
+fn of_http2(error: &h2::Error) -> Problem {
+    let reason = error.reason().unwrap_or(h2::Reason::INTERNAL_ERROR);
+    match (error.is_remote(), error.is_reset()) {
+        (true, true) => {
+            let detail =
+                format!("the upstream reset the stream with {reason:?} before it answered");
+            Problem::new(ProxyError::Incomplete, detail).with_grpc_code(Code::of_reset(reason))
+        }
+        (true, false) => {
+            let detail = format!("the upstream sent GOAWAY with {reason:?} before it answered");
+            Problem::new(ProxyError::Terminated, detail)
+        }
+        (false, true) => {
+            let detail = "the upstream's response is malformed: invalid HTTP/2 headers";
+            Problem::new(ProxyError::Protocol, detail).with_grpc_code(Code::Internal)
+        }
+        (false, false) => Problem::new(ProxyError::Protocol, OTHER_VERSION),
+    }
+}

@@ -1,0 +1,26 @@
+//! Where routing has decided that a request goes.
+
+use std::sync::Arc;
+
+use crate::config::Address;
+use crate::net::tls::Connector;
+
+#[derive(Clone, Default)]
+pub enum Destination {
+    /// One of the endpoints of its route's service.
+    #[default]
+    Endpoints,
+    /// This pod's app.
+    App(Address),
+    /// The host that the call names.
+    Asked(Address),
+    /// One pod, with the TLS that it takes in place of its service's.
+    Pod(Address, Option<Arc<Connector>>),
+}
+
+impl Destination {
+    /// The address, if the app chose it and not the config.
+    pub fn asked(&self) -> Option<&Address> {
+        if let Self::Asked(address) | Self::Pod(address, _) = self { Some(address) } else { None }
+    }
+}

@@ -1,0 +1,89 @@
+//! The route that a request is on, and the policies that its stages find there.
+
+use std::any::{Any, TypeId};
+use std::sync::Arc;
+
+use super::{Request, Sharing, target};
+use crate::config::{Mode, Pattern};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Direction {
+    Inbound,
+    #[default]
+    Outbound,
+}
+
+/// One route of the config in force. A request holds it to its end, so a reload never changes
+/// the rules in the middle of one.
+#[derive(Default)]
+pub struct Route {
+    pub direction: Direction,
+    /// The service that is called. Empty on inbound, and for a host that is not listed.
+    pub service: Arc<str>,
+    pub name: Option<String>,
+    /// What metrics call it.
+    pub label: String,
+    /// Empty on the route of the requests that match no other.
+    pub patterns: Vec<Pattern>,
+    pub mode: Mode,
+    pub sidecar_mode: Mode,
+    pub sharing: Sharing,
+    pub is_read_only: bool,
+    pub is_stream: bool,
+    pub sends_context: bool,
+    pub policies: Policies,
+}
+
+/// The settings and state of each stage that is on for a route, found by their type. This lets a
+/// request carry them without knowing the features. A route has few, so a list is faster than a map.
+#[derive(Default)]
+pub struct Policies(Vec<(TypeId, Box<dyn Any + Send + Sync>)>);
+
+/// A service's routes, in the config's order.
+#[derive(Clone)]
+pub struct RouteTable {
+    pub listed: Vec<Arc<Route>>,
+    /// For the requests that match none of them.
+    pub other: Arc<Route>,
+}
+
+impl Direction {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Inbound => "inbound",
+            Self::Outbound => "outbound",
+        }
+    }
+}
+
+impl Route {
+    /// Turns a stage on, unless `policy` is `None`.
+    pub fn attach<T: Any + Send + Sync>(&mut self, policy: Option<Arc<T>>) {
+        self.policies.0.extend(policy.map(|own| (TypeId::of::<T>(), Box::new(own) as _)));
+    }
+
+    pub fn policy<T: Any>(&self) -> Option<&Arc<T>> {
+        let (_, policy) = self.policies.0.iter().find(|(kind, _)| *kind == TypeId::of::<T>())?;
+        policy.downcast_ref()
+    }
+
+    pub fn is_observed(&self) -> bool {
+        self.mode == Mode::Observe
+    }
+
+    pub fn is_of_listed_service(&self) -> bool {
+        !self.service.is_empty()
+    }
+}
+
+impl RouteTable {
+    /// The first route that the request matches exactly.
+    pub fn find(&self, request: &Request) -> &Arc<Route> {
+        let (method, path) = (request.method(), request.uri().path());
+        let matches =
+            |route: &&Arc<Route>| route.patterns.iter().any(|one| one.matches(method, path));
+        // `/public/../me` is not the public page that its pattern takes it for.
+        let found = self.listed.iter().find(matches).filter(|_| !target::has_dot_segment(path));
+        found.unwrap_or(&self.other)
+    }
+}

@@ -1,0 +1,210 @@
+//! An inbound port's routes, and the app that it leads to.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+
+use super::{Common, Directory, Heading, Router};
+use crate::cache::invalidate::OwnService;
+use crate::caller::peer;
+use crate::config::{Address, InboundRoute, Patience, Peer, PodPort, Protocol, Readings};
+use crate::deny::Rules;
+use crate::events::Shaper;
+use crate::http::{
+    Destination, Direction, Problem, ProxyError, Request, Route, RouteTable, Stage, target,
+};
+use crate::kube::Place;
+use crate::limit::Limits;
+use crate::net::Ends;
+use crate::net::tls::{Acceptor, TlsError};
+use crate::shed::Shedder;
+use crate::telemetry::RouteMeter;
+use crate::upstream::timeout;
+
+pub struct InboundRouter {
+    routes: RouteTable,
+    app: App,
+    is_guarded: bool,
+    /// By `Protocol`.
+    acceptors: Option<Arc<[Acceptor; 2]>>,
+    patience: Patience,
+}
+
+/// Where an inbound port leads.
+pub enum App {
+    At(Address, Protocol),
+    /// With the protocols of those of its ports that have one.
+    InPod(PodPort, BTreeMap<u16, Protocol>),
+}
+
+/// What all inbound ports have in common.
+pub struct InboundRules<'a> {
+    common: &'a Common,
+    limits: &'a Arc<Limits>,
+    shedder: Option<&'a Arc<Shedder>>,
+    /// In the order of `inbound.routes`.
+    shapers: &'a [Option<Arc<Shaper>>],
+    peers: Arc<peer::Policy>,
+    deny: Option<Arc<Rules>>,
+    own_service: Option<Arc<OwnService>>,
+    acceptors: Option<Arc<[Acceptor; 2]>>,
+}
+
+impl<'a> InboundRules<'a> {
+    pub fn new(
+        common: &'a Common,
+        directory: &Directory,
+        limits: &'a Arc<Limits>,
+        shedder: Option<&'a Arc<Shedder>>,
+        shapers: &'a [Option<Arc<Shaper>>],
+    ) -> Result<Self, TlsError> {
+        let config = &common.config;
+        let for_both = |tls| -> Result<_, TlsError> {
+            Ok(Arc::new([Acceptor::new(tls, Protocol::Http)?, Acceptor::new(tls, Protocol::Tcp)?]))
+        };
+        let announced_as = config.name.as_deref().filter(|_| config.cluster.is_some());
+        Ok(Self {
+            common,
+            limits,
+            shedder,
+            shapers,
+            peers: Arc::new(peer::Policy::new(config)),
+            deny: Rules::new(&config.inbound.deny).map(Arc::new),
+            own_service: announced_as
+                .map(|name| Arc::new(OwnService(directory.routes_of(name, common)))),
+            acceptors: config.tls.as_ref().map(for_both).transpose()?,
+        })
+    }
+
+    pub fn router(&self, app: App, timeout: Option<Duration>) -> InboundRouter {
+        let config = &self.common.config;
+        let listed = config.inbound.routes.iter().zip(self.shapers);
+        InboundRouter {
+            routes: RouteTable {
+                listed: listed
+                    .map(|(own, shaper)| self.route(own, shaper.clone(), timeout))
+                    .collect(),
+                other: self.route(&InboundRoute::default(), None, timeout),
+            },
+            app,
+            is_guarded: config.has_rules_for_http(),
+            acceptors: self.acceptors.clone(),
+            patience: config.inbound.patience,
+        }
+    }
+
+    fn route(
+        &self,
+        own: &InboundRoute,
+        shaper: Option<Arc<Shaper>>,
+        timeout: Option<Duration>,
+    ) -> Arc<Route> {
+        let config = &self.common.config;
+        let mut route = Route {
+            direction: Direction::Inbound,
+            name: own.name.clone(),
+            label: own.label(),
+            patterns: own.patterns.to_vec(),
+            mode: own.mode.unwrap_or(config.mode),
+            sidecar_mode: config.mode,
+            ..Route::default()
+        };
+        let meter = RouteMeter::of(
+            Direction::Inbound,
+            config.name.as_deref().unwrap_or_default(),
+            &route.label,
+        );
+        self.common.attach_to(&mut route, meter, None);
+        route.attach(Some(Arc::clone(&self.peers)));
+        route.attach(self.deny.clone());
+        route.attach((!self.limits.is_empty()).then(|| Arc::clone(self.limits)));
+        route.attach(self.shedder.cloned());
+        route.attach(shaper);
+        route.attach(self.common.context.clone());
+        route.attach(self.own_service.clone());
+        route.attach(timeout.map(timeout::Policy).map(Arc::new));
+        Arc::new(route)
+    }
+}
+
+impl Router for InboundRouter {
+    const DIRECTION: Direction = Direction::Inbound;
+
+    fn pipeline() -> impl Stage {
+        crate::sidecar::inbound::pipeline()
+    }
+
+    fn route(&self, request: &mut Request, heading: Option<&Heading>) -> Result<(), Problem> {
+        target::address_to_origin(request);
+        // The port leads to its app and nowhere else, whatever the request's target says.
+        if request.method() == Method::CONNECT {
+            return Err(Problem::refusal(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this port is not a proxy",
+            ));
+        }
+        // However a path is spelled, it is on the route that some server would take it for.
+        let path = Readings::of(request.method(), request.uri().path());
+        let likely = self.routes.listed.iter().find(|route| path.is_likely(&route.patterns));
+        let possible = || self.routes.listed.iter().find(|route| path.may_be(&route.patterns));
+        let route = likely.or_else(possible).unwrap_or(&self.routes.other);
+        request.set_route(route, self.destination(heading)?);
+        Ok(())
+    }
+
+    fn fallback(&self) -> &Arc<Route> {
+        &self.routes.other
+    }
+
+    fn tunnel_for(
+        &self,
+        peer: Peer<'_>,
+        heading: Option<&Heading>,
+    ) -> Result<(Arc<Route>, Destination), Problem> {
+        let route = self.fallback();
+        route.policy::<Rules>().map_or(Ok(()), |rules| rules.judge_connection(peer))?;
+        Ok((Arc::clone(route), self.destination(heading)?))
+    }
+
+    /// Only the port is the caller's choice, so that nobody is relayed to another host.
+    async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
+        let App::InPod(own, protocols) = &self.app else { return None };
+        let Ends { local, original } = ends()?;
+        let port = own.app_port.or(original.map(|original| original.port()))?;
+        // What listens on loopback alone was not meant for callers.
+        let ip = if local.ip().is_loopback() { own.pod } else { local.ip() };
+        let place = Place { protocol: protocols.get(&port).copied(), ..Place::default() };
+        Some(Heading { address: SocketAddr::new(ip, port), place })
+    }
+
+    fn protocol(&self) -> Protocol {
+        if let App::At(_, protocol) = self.app { protocol } else { Protocol::Http }
+    }
+
+    fn patience(&self) -> Patience {
+        self.patience
+    }
+
+    fn is_guarded(&self) -> bool {
+        self.is_guarded
+    }
+
+    fn acceptor(&self, protocol: Protocol) -> Option<&Acceptor> {
+        Some(&self.acceptors.as_ref()?[protocol as usize])
+    }
+}
+
+impl InboundRouter {
+    fn destination(&self, heading: Option<&Heading>) -> Result<Destination, Problem> {
+        match (&self.app, heading) {
+            (App::At(address, _), _) => Ok(Destination::App(address.clone())),
+            (App::InPod(..), Some(to)) => Ok(Destination::App(Address::Ip(to.address))),
+            (App::InPod(..), None) => {
+                Err(Problem::new(ProxyError::Prohibited, "that is one of the sidecar's own ports"))
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Builds each port's routes from the config, and gives each request its route and destination.
+//!
+//! A stage is turned on for a route by attaching its policy, in `inbound.rs` or `service.rs`.
+
+mod client;
+mod directory;
+mod inbound;
+mod outbound;
+mod service;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub use self::directory::Directory;
+pub use self::inbound::{App, InboundRouter, InboundRules};
+pub use self::outbound::OutboundRouter;
+use crate::cache::Cache;
+use crate::caller::Identifier;
+use crate::config::{Config, Mode, Patience, Peer, Protocol};
+use crate::context::Context;
+use crate::http::{Destination, Direction, Names, Problem, Request, Route, Stage};
+use crate::kube::Place;
+use crate::net::Ends;
+use crate::net::tls::Acceptor;
+use crate::survey::{self, Survey};
+use crate::telemetry::{self, CallMeter, Observer, RouteMeter};
+
+/// The settings of one port.
+pub trait Router: Send + Sync + 'static {
+    const DIRECTION: Direction;
+
+    fn pipeline() -> impl Stage;
+
+    /// Gives the request its route and destination, and the form that its origin expects.
+    fn route(&self, request: &mut Request, heading: Option<&Heading>) -> Result<(), Problem>;
+
+    /// The route of what has no other.
+    fn fallback(&self) -> &Arc<Route>;
+
+    /// Where the bytes of a connection go, if they are not HTTP.
+    fn tunnel_for(
+        &self,
+        peer: Peer<'_>,
+        heading: Option<&Heading>,
+    ) -> Result<(Arc<Route>, Destination), Problem>;
+
+    /// Where a connection in a pod is going.
+    fn heading(&self, ends: impl FnOnce() -> Option<Ends>)
+    -> impl Future<Output = Option<Heading>>;
+
+    /// What a connection with no heading carries.
+    fn protocol(&self) -> Protocol {
+        Protocol::Http
+    }
+
+    /// The pod's own app may be as slow as it likes.
+    fn patience(&self) -> Patience {
+        Patience::default().for_head_only()
+    }
+
+    /// Whether it has rules that only HTTP can be held to.
+    fn is_guarded(&self) -> bool {
+        false
+    }
+
+    fn acceptor(&self, _protocol: Protocol) -> Option<&Acceptor> {
+        None
+    }
+
+    /// Work that must be done before the request can be routed, and that replaces this router.
+    fn preparation(
+        &self,
+        _request: &Request,
+        _heading: Option<&Heading>,
+    ) -> Option<impl Future<Output = ()> + use<Self>> {
+        None::<std::future::Ready<()>>
+    }
+}
+
+/// Where a captured connection was going, and what the cluster has there.
+pub struct Heading {
+    pub address: SocketAddr,
+    pub place: Place,
+}
+
+/// What the routes of one config have in common.
+pub struct Common {
+    /// With every `mode` filled in, and without what is not to run.
+    pub config: Arc<Config>,
+    pub cache: Arc<Cache>,
+    pub identifier: Arc<Identifier>,
+    pub context: Option<Arc<Context>>,
+    pub survey: Option<Arc<Survey>>,
+    pub tracer: Option<Arc<Observer>>,
+}
+
+impl Common {
+    /// Attaches the policies that inbound and outbound routes both have.
+    fn attach_to(&self, route: &mut Route, meter: Arc<RouteMeter>, calls: Option<Arc<CallMeter>>) {
+        let tracer = self.tracer.clone();
+        route.attach(Some(Arc::new(telemetry::request::Policy { meter, calls, tracer })));
+        let names_callers = self.identifier.is_on() && self.config.mode != Mode::Bypass;
+        route.attach(names_callers.then(|| Arc::clone(&self.identifier)));
+        let is_surveyed = route.is_observed() || route.direction == Direction::Inbound;
+        let policy = |survey| survey::Policy { survey, names: Names::new(&self.config.caller) };
+        route.attach(self.survey.clone().filter(|_| is_surveyed).map(policy).map(Arc::new));
+    }
+}

@@ -1,0 +1,144 @@
+//! A service that the app calls, and its routes.
+
+use std::sync::Arc;
+
+use super::Common;
+use super::client::Client;
+use crate::batch::Batcher;
+use crate::cache::{self, invalidate};
+use crate::config::{self, Balance};
+use crate::context::{self, facts::Propagation};
+use crate::http::{Direction, Route, RouteTable, Sharing};
+use crate::telemetry::{CallMeter, RouteMeter};
+use crate::upstream::timeout;
+
+pub struct Service {
+    pub name: Arc<str>,
+    config: config::Service,
+    pub client: Client,
+    pub routes: RouteTable,
+    pub has_cache: bool,
+}
+
+/// What the routes of one service are built from.
+struct RouteBuilder<'a> {
+    name: &'a Arc<str>,
+    service: &'a config::Service,
+    client: &'a Client,
+    common: &'a Common,
+    context: Option<Arc<context::Policy>>,
+    /// Whether a cache, here or in another sidecar, may hold what a write outdates.
+    minds_writes: bool,
+}
+
+impl Service {
+    pub fn bare(name: &str, common: &Common) -> Self {
+        Self::new(name, config::Service::default(), Client::default(), common, None)
+    }
+
+    /// A route that gives the same answers as under `previous` keeps its cache entries.
+    pub fn new(
+        name: &str,
+        config: config::Service,
+        client: Client,
+        common: &Common,
+        previous: Option<&Self>,
+    ) -> Self {
+        let previous = previous.filter(|old| is_same_server(&old.config, &config));
+        let (name, listed) = (Arc::<str>::from(name), config.routes.as_deref().unwrap_or_default());
+        let has_cache = listed.iter().any(|route| route.cache.is_some());
+        let has_facts = listed.iter().any(|route| route.propagate.is_some());
+        let builder = RouteBuilder {
+            name: &name,
+            service: &config,
+            client: &client,
+            common,
+            context: common
+                .context
+                .as_ref()
+                .map(|own| Arc::new(context::Policy::new(own, &name, has_facts))),
+            minds_writes: has_cache || (common.cache.announcer().is_some() && !name.is_empty()),
+        };
+        let build = |route| builder.build(route, previous.and_then(|old| old.route_like(route)));
+        let routes = RouteTable {
+            listed: listed.iter().map(build).collect(),
+            other: builder.build(&config::Route::default(), None),
+        };
+        Self { name, config, client, routes, has_cache }
+    }
+
+    pub fn is_discovered(&self) -> bool {
+        self.config.discovered.is_some()
+    }
+
+    /// The route that gives the same answers to the same callers as `other` does.
+    fn route_like(&self, other: &config::Route) -> Option<&Route> {
+        let essence =
+            |route: &config::Route| config::Route { name: None, timeout: None, ..route.clone() };
+        let wanted = essence(other);
+        let configs = self.config.routes.as_deref().unwrap_or_default();
+        Some(self.routes.listed.get(configs.iter().position(|own| essence(own) == wanted)?)?)
+    }
+}
+
+fn is_same_server(old: &config::Service, new: &config::Service) -> bool {
+    let server_name = |own: &config::Service| own.tls.as_ref().map(|tls| tls.server_name.clone());
+    match (&old.discovered, &new.discovered) {
+        (Some(old), Some(new)) => old.uid == new.uid,
+        _ => {
+            (&old.endpoints, &old.hosts, &old.identity, server_name(old))
+                == (&new.endpoints, &new.hosts, &new.identity, server_name(new))
+        }
+    }
+}
+
+impl RouteBuilder<'_> {
+    fn build(&self, own: &config::Route, unchanged: Option<&Route>) -> Arc<Route> {
+        let Self { name, service, client, common, .. } = *self;
+        let mut route = Route {
+            service: Arc::clone(name),
+            name: own.name.clone(),
+            label: own.label(),
+            patterns: own.patterns.to_vec(),
+            mode: own.mode.unwrap_or(common.config.mode),
+            sidecar_mode: common.config.mode,
+            sharing: Sharing::new(own.share, &own.key_headers),
+            is_read_only: own.read_only,
+            is_stream: own.stream,
+            sends_context: service.send_context == Some(true) && common.context.is_some(),
+            ..Route::default()
+        };
+        let calls =
+            CallMeter::of(common.config.name.as_deref().unwrap_or_default(), name, &route.label);
+        let meter = RouteMeter::of(Direction::Outbound, name, &route.label);
+        let timeout = own.timeout.or(service.timeout).and_then(|timeout| timeout.0);
+        let cache = own.cache.as_ref().map(|config| {
+            let unchanged = unchanged.and_then(Route::policy::<cache::Policy>).map(Arc::as_ref);
+            cache::Policy::new(&common.cache, name, own, config, timeout, &calls, unchanged)
+        });
+        let invalidation = || invalidate::Policy {
+            cache: Arc::clone(&common.cache),
+            also: own.invalidates.to_vec(),
+        };
+
+        common.attach_to(&mut route, meter, Some(Arc::clone(&calls)));
+        route.attach(Some(Arc::clone(&client.policy)));
+        route.attach(self.context.clone());
+        if let Some(Balance::Hash(by)) = &service.balance {
+            route.attach(Some(Arc::new(by.clone())));
+        }
+        route.attach(
+            own.propagate
+                .as_ref()
+                .map(|config| Arc::new(Propagation::new(name, own, config, &calls))),
+        );
+        route.attach(self.minds_writes.then(invalidation).map(Arc::new));
+        route.attach(cache.map(Arc::new));
+        route.attach(
+            own.batch.as_ref().map(|config| Arc::new(Batcher::new(name, own, config, &calls))),
+        );
+        route.attach(timeout.map(timeout::Policy).map(Arc::new));
+        route.attach(client.retry.clone());
+        Arc::new(route)
+    }
+}

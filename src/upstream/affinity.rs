@@ -1,0 +1,32 @@
+//! The stage that hashes a call for `balance: { hash: … }`. It comes before the cache and the
+//! batch, so that a shared call goes where its first caller's would have.
+
+use tower::service_fn;
+
+use super::balance::stable_hash;
+use crate::config::HashBy;
+use crate::http::{Outcome, Request, Stage};
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+    request.hints_mut().affinity =
+        request.route().policy::<HashBy>().and_then(|by| hash(by, &request));
+    next.send(request).await
+}
+
+/// `None` for a request that lacks the value, which is then balanced by latency.
+fn hash(by: &HashBy, request: &Request) -> Option<u64> {
+    let caller = request.caller();
+    let customer = caller.customer.as_ref().map(AsRef::as_ref);
+    Some(match by {
+        HashBy::Customer => stable_hash(&[customer?]),
+        HashBy::User => {
+            stable_hash(&[customer.unwrap_or_default(), caller.user.as_ref()?.as_bytes()])
+        }
+        HashBy::Path => stable_hash(&[request.uri().path().as_bytes()]),
+        HashBy::Header(name) => stable_hash(&[request.headers().get(&name.0)?.as_bytes()]),
+    })
+}

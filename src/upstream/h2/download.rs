@@ -1,0 +1,59 @@
+//! The body of an HTTP/2 response.
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Frame, SizeHint};
+
+use super::OpenStream;
+use crate::http::grpc::{self, Code};
+use crate::http::{Body, BodyError};
+
+pub(super) struct Download {
+    body: Body,
+    is_grpc: bool,
+    _stream: Rc<OpenStream>,
+}
+
+impl Download {
+    pub fn new(body: Body, stream: Rc<OpenStream>, is_grpc: bool) -> Self {
+        Self { body, is_grpc, _stream: stream }
+    }
+}
+
+impl http_body::Body for Download {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        match Pin::new(&mut self.body).poll_frame(cx) {
+            // A gRPC client that loses its connection reports UNAVAILABLE, which it may retry. The
+            // caller's own connection lives on, and a reset on it would be reported as INTERNAL.
+            Poll::Ready(Some(Err(error))) if self.is_grpc && grpc::reset_code(&error).is_none() => {
+                self.body = Body::Empty;
+                let mut trailers = HeaderMap::new();
+                grpc::set_status(
+                    &mut trailers,
+                    Code::Unavailable,
+                    "the connection to the upstream was lost",
+                );
+                Poll::Ready(Some(Ok(Frame::trailers(trailers))))
+            }
+            polled => polled,
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

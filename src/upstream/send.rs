@@ -1,0 +1,165 @@
+//! The end of a pipeline: it chooses an endpoint, takes a connection from its pool, and sends.
+//!
+//! Balancing is no stage of its own, because it needs back the request that a failed endpoint
+//! never saw, and a stage's error does not hold one.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use http::Version;
+use http::header::EXPECT;
+use tokio::time::Instant;
+use tower::service_fn;
+
+use super::backend::{self, Backend};
+use super::endpoints::{Endpoints, Visit};
+use super::failure::{self, Failure};
+use super::health::Report;
+use super::pool::{Pool, Pools};
+use super::replay::Spare;
+use super::{Marks, h1, h2};
+use crate::http::grpc::Code;
+use crate::http::{
+    BodyEnd, Outcome, ProxyError, Request, Response, ResponseClass, Stage, loops, timeouts,
+};
+use crate::net::Reach;
+
+/// A request that was never written goes on to this many endpoints.
+pub(super) const MAX_ENDPOINTS_TRIED: usize = 8;
+
+pub fn service() -> impl Stage {
+    service_fn(send)
+}
+
+async fn send(mut request: Request) -> Outcome {
+    let Some(pool) = prepare(&mut request) else { return Box::pin(balance(request)).await };
+    let mut response = exchange(&pool, request).await.map_err(|failure| failure.problem)?;
+    if pool.is_mesh() {
+        Marks::take_from(&mut response);
+    }
+    Ok(response)
+}
+
+/// Readies the request for its server, and gives the pool if there is only one to choose.
+fn prepare(request: &mut Request) -> Option<Rc<Pool>> {
+    let backend = Backend::of(request);
+    let pool_of = |address: &_| Pools::for_request(request).of(address, backend);
+    let pool = backend.address().map(pool_of).or_else(|| backend.endpoints()?.with_only(pool_of));
+    let (reach, outside_tls) = (backend.reach(), backend.outside_tls().cloned());
+    if let Some(tls) = outside_tls {
+        backend::address_to_outside(request, &tls);
+    }
+    if reach != Reach::Endpoint {
+        loops::unmark(request.headers_mut());
+    }
+    pool
+}
+
+async fn exchange(pool: &Rc<Pool>, request: Request) -> Result<Response, Failure> {
+    match request.version() {
+        Version::HTTP_2 => Box::pin(h2::send(pool, request)).await,
+        _ => h1::send(pool, request).await,
+    }
+}
+
+/// Goes on to another endpoint for as long as no app can have seen the request.
+async fn balance(mut request: Request) -> Outcome {
+    let endpoints = Backend::of(&request).endpoints().cloned().ok_or_else(failure::none_ready)?;
+    if endpoints.count() == 0 {
+        endpoints.first_lookup().await;
+    }
+    let (pools, tried, hints) =
+        (Pools::for_request(&request), request.tried_endpoints(), *request.hints());
+    let most = endpoints.count().min(MAX_ENDPOINTS_TRIED);
+    // A retry goes where no earlier try has gone, until there is no such endpoint.
+    if tried.borrow().len() >= most {
+        tried.borrow_mut().clear();
+    }
+    let is_pinned = |address: &_| pools.is_pinned_to(address);
+    let mut pinned = hints.is_connection_bound.then(|| endpoints.find(is_pinned)).flatten();
+    let mut last = None;
+    loop {
+        let now = Instant::now();
+        let choose = || endpoints.visit(hints.affinity, &tried.borrow(), now);
+        let Some(mut visit) = pinned.take().map(|own| endpoints.visit_at(own, now)).or_else(choose)
+        else {
+            return last.unwrap_or_else(|| Err(endpoints.why_none()));
+        };
+        visit.times_out_at = hints.times_out_at;
+        tried.borrow_mut().push(visit.endpoint.hash);
+        let has_choice = tried.borrow().len() < most;
+        let own = request.hints_mut();
+        own.has_choice = has_choice && !hints.is_connection_bound;
+        own.dial_by = hints
+            .times_out_at
+            .filter(|_| has_choice)
+            .map(|end| now + end.saturating_duration_since(now) / 2);
+
+        let pool = pools.of(&visit.endpoint.address, Backend::of(&request));
+        let (mut outcome, unprocessed) = try_endpoint(&pool, &mut visit, request, has_choice).await;
+        let Some(mut again) = unprocessed.filter(|_| has_choice) else {
+            if let (Ok(response), Report::HeadOnly) = (&mut outcome, visit.report) {
+                report_grpc_status(&endpoints, &visit, response);
+            }
+            return outcome;
+        };
+        timeouts::deduct(again.headers_mut(), now.elapsed());
+        again.hints_mut().arrived = None;
+        (request, last) = (again, Some(outcome));
+    }
+}
+
+/// Also gives the request back, if no app can have seen it.
+async fn try_endpoint(
+    pool: &Rc<Pool>,
+    visit: &mut Visit<'_>,
+    mut request: Request,
+    has_choice: bool,
+) -> (Outcome, Option<Request>) {
+    // For when the other sidecar turns out not to have passed it on.
+    let spare =
+        (has_choice && pool.is_mesh() && is_copyable(&request)).then(|| Spare::of(&mut request));
+    let is_grpc = request.is_grpc();
+    match exchange(pool, request).await {
+        Ok(mut response) => {
+            let marks =
+                if pool.is_mesh() { Marks::take_from(&mut response) } else { Marks::default() };
+            visit.report = match ResponseClass::of_response(&response) {
+                _ if marks.is_draining => Report::Draining,
+                _ if marks.is_undelivered => Report::Unreachable,
+                _ if !pool.is_mesh() && pool.keeps_closing() => Report::SeemsDraining,
+                class if class.is_failure() => Report::Failed,
+                _ if is_grpc && Code::of_head(&response).is_none() => Report::HeadOnly,
+                _ => Report::Answered,
+            };
+            (Ok(response), spare.filter(|_| marks.is_undelivered).and_then(Spare::into_request))
+        }
+        Err(Failure { problem, unsent }) => {
+            visit.report = match (problem.error(), ResponseClass::of_problem(&problem)) {
+                (ProxyError::BadRequest | ProxyError::ConnectionLimit, _) => Report::Abandoned,
+                (ProxyError::TlsProtocol | ProxyError::Prohibited, _)
+                | (_, ResponseClass::NotSent) => Report::Unreachable,
+                _ => Report::Failed,
+            };
+            let was_turned_away = problem.error() == ProxyError::TlsAlert;
+            (Err(problem), unsent.or_else(|| spare.filter(|_| was_turned_away)?.into_request()))
+        }
+    }
+}
+
+/// Trailers would go to the first copy alone.
+fn is_copyable(request: &Request) -> bool {
+    !h1::has_begun_upload(request) && !request.headers().contains_key(EXPECT)
+}
+
+fn report_grpc_status(endpoints: &Arc<Endpoints>, visit: &Visit<'_>, response: &mut Response) {
+    let (endpoints, endpoint) = (Arc::clone(endpoints), Arc::clone(&visit.endpoint));
+    response.body_mut().on_end(move |end| {
+        let report = match ResponseClass::of_grpc(Code::of_end(&end)) {
+            _ if matches!(end, BodyEnd::Dropped) => return,
+            class if class.is_failure() => Report::Failed,
+            _ => Report::Answered,
+        };
+        endpoints.record(&endpoint, report, None, Instant::now());
+    });
+}

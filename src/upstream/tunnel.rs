@@ -1,0 +1,64 @@
+//! Connections of their own, for CONNECT and for what is not HTTP.
+
+use std::sync::Arc;
+
+use http::Method;
+use tokio::time::Instant;
+use tower::service_fn;
+
+use super::backend::Backend;
+use super::failure;
+use super::health::Report;
+use super::pool::Pools;
+use super::send::MAX_ENDPOINTS_TRIED;
+use crate::config::Address;
+use crate::http::{Body, Destination, Outcome, Problem, Request, Response, Route, Stage};
+use crate::net::Stream;
+use crate::net::tls::Speaks;
+use crate::telemetry;
+
+/// The stage that answers CONNECT with a tunnel. No stage below it sees what goes through that.
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    if request.method() == Method::CONNECT {
+        Box::pin(telemetry::sent::layer(service_fn(open)).send(request)).await
+    } else {
+        next.send(request).await
+    }
+}
+
+async fn open(request: Request) -> Outcome {
+    Ok(Response::new(Body::tunnel(connect(request.route(), request.destination()).await?)))
+}
+
+/// To an outside service, TLS is the app's to speak.
+pub async fn connect(route: &Route, destination: &Destination) -> Result<Stream, Problem> {
+    let (backend, pools) = (Backend::new(route, destination), Pools::of_this_worker());
+    let dial = async |address: &Address| {
+        let tls = backend.tls_for(address).map(Arc::as_ref).filter(|tls| tls.is_mesh);
+        let dialled = pools.dialer.dial_with(address, backend.reach(), tls, Speaks::Bytes).await;
+        dialled.map_err(|error| failure::of_dial(address, &error))
+    };
+    if let Some(address) = backend.address() {
+        return dial(address).await;
+    }
+    let endpoints = backend.endpoints().ok_or_else(failure::none_ready)?;
+    endpoints.first_lookup().await;
+    let (mut tried, mut problem) = (Vec::new(), None);
+    while tried.len() < MAX_ENDPOINTS_TRIED
+        && let Some(mut visit) = endpoints.visit(None, &tried, Instant::now())
+    {
+        match dial(&visit.endpoint.address).await {
+            Ok(stream) => {
+                visit.report = Report::Answered;
+                return Ok(stream);
+            }
+            Err(failed) => (problem, visit.report) = (Some(failed), Report::Unreachable),
+        }
+        tried.push(visit.endpoint.hash);
+    }
+    Err(problem.unwrap_or_else(|| endpoints.why_none()))
+}
