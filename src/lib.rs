@@ -29,7 +29,7 @@ mod shed;
 mod survey;
 mod upstream;
 
-mod cluster;
+mod redis;
 
 mod telemetry;
 
@@ -38,3 +38,5 @@ mod http;
 mod net;
 
 mod config;
+
+mod route;

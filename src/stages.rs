@@ -11,7 +11,7 @@ use tower::service_fn;
 
 use crate::config::{self, Config, Variables};
 use crate::context::{self, Context};
-use crate::http::spelling::Notes;
+use crate::http::header_case::CaseRecorder;
 use crate::http::{Body, Caller, Destination, Direction, Request, Response, Route, Stage};
 use crate::limit::{self, Limits};
 use crate::telemetry::{self, RouteMeter};
@@ -24,8 +24,8 @@ const HEAD: &str =
 
 pub fn all() -> Result<Vec<Benchmark>, Box<dyn Error>> {
     let request = Rc::new(typical_request()?);
-    let pattern: config::Pattern = "GET /customers/{id}".parse()?;
-    let (mut notes, written) = (Notes::default(), HEAD.to_ascii_lowercase().into_bytes());
+    let pattern: crate::route::Pattern = "GET /customers/{id}".parse()?;
+    let (mut notes, written) = (CaseRecorder::default(), HEAD.to_ascii_lowercase().into_bytes());
     let app = service_fn(|_| async { Ok(Response::default()) });
     Ok(vec![
         of_step("route", &request, move |request| {
@@ -55,7 +55,7 @@ fn of_step(
 
 fn of_stage(name: &'static str, request: &Rc<Request>, stage: impl Stage) -> Benchmark {
     of_step(name, request, move |request| {
-        _ = black_box(stage.send(request.copy_head()).now_or_never())
+        _ = black_box(stage.send(request.copy_head()).now_or_never());
     })
 }
 
@@ -71,7 +71,11 @@ fn typical_request() -> Result<Request, Box<dyn Error>> {
     let config: Config = config::settings(&settings, Variables::Literal)?;
     let meter = RouteMeter::of(Direction::Inbound, "", "");
     let mut route = Route { service: "customers".into(), ..Route::default() };
-    route.attach(Some(Arc::new(telemetry::request::Policy { meter, calls: None, tracer: None })));
+    route.attach(Some(Arc::new(telemetry::request::TelemetryPolicy {
+        meter,
+        calls: None,
+        tracer: None,
+    })));
     route.attach(Some(Arc::new(Limits::new(&config, &Limits::default(), &Rc::default()))));
     route.attach(
         config.context.as_ref().map(|own| Arc::new(Context::new(own, &config.caller, None))),

@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::INTENT;
-use crate::config::Address;
 use crate::http::ProxyError;
 use crate::http::remote::{self, Remote, RemoteConnector};
+use crate::route::Address;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 32 << 20;
@@ -61,7 +61,7 @@ async fn ask<T: DeserializeOwned>(
     let body = remote::read_body(response.into_body(), MAX_ANSWER_BYTES).await;
     let body = body.map_err(|error| unexpected(&error))?.to_bytes();
     if status == StatusCode::BAD_REQUEST
-        && let Ok(Refusal { detail }) = serde_json::from_slice(&body)
+        && let Ok(AdminRefusal { detail }) = serde_json::from_slice(&body)
     {
         return Err(AdminError::Refused(detail));
     }
@@ -72,6 +72,6 @@ async fn ask<T: DeserializeOwned>(
 }
 
 #[derive(serde::Deserialize)]
-struct Refusal {
+struct AdminRefusal {
     detail: String,
 }

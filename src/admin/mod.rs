@@ -19,8 +19,8 @@ use tokio::time::Instant;
 pub use self::advice::Advice;
 pub use self::figures::Figures;
 use self::page::Asset;
-pub use self::status::{Current, Drained, Purged, Status};
-pub use self::top::Top;
+pub use self::status::{AdminState, Drained, InForce, Purged};
+pub use self::top::TopView;
 use crate::http::page::{JSON, TEXT, json, ok};
 use crate::http::server::Handler;
 use crate::http::{Dialect, Outcome, Problem, ProxyError, Request, Response, fields, target};
@@ -38,7 +38,7 @@ pub enum Access {
 
 pub struct Admin {
     pub access: Access,
-    pub status: Arc<Status>,
+    pub status: Arc<AdminState>,
 }
 
 #[derive(Clone, Copy)]

@@ -28,8 +28,8 @@ const MAX_OFFENDERS: usize = 10;
 const DRAIN_BEGINS_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Status {
-    current: ArcSwapOption<Current>,
+pub struct AdminState {
+    current: ArcSwapOption<InForce>,
     reload_error: Mutex<Option<String>>,
     started: OnceLock<Instant>,
     is_draining: AtomicBool,
@@ -40,7 +40,7 @@ pub struct Status {
 }
 
 /// What is in force.
-pub struct Current {
+pub struct InForce {
     pub config: Arc<Config>,
     pub cache: Arc<Cache>,
     pub limits: Arc<Limits>,
@@ -64,7 +64,7 @@ pub struct Purged {
     pub shared: Option<bool>,
 }
 
-impl Status {
+impl AdminState {
     pub fn new(probes: Option<Arc<Probes>>) -> Self {
         Self { probes, ..Self::default() }
     }
@@ -73,7 +73,7 @@ impl Status {
         self.current.load().as_ref().map(|own| Arc::clone(&own.config)).unwrap_or_default()
     }
 
-    pub fn set_current(&self, current: Current) {
+    pub fn set_current(&self, current: InForce) {
         self.started.get_or_init(Instant::now);
         self.current.store(Some(current.into()));
     }
@@ -113,8 +113,8 @@ impl Status {
     pub(super) async fn purge(&self, selection: &Selection) -> Purged {
         let cache = self.current.load().as_ref().map(|own| Arc::clone(&own.cache));
         let purged = cache.as_ref().map_or(0, |cache| cache.purge(selection));
-        match cache.as_deref().and_then(Cache::announcer) {
-            Some(announcer) => Purged { purged, shared: Some(announcer.flush().await) },
+        match cache.as_deref().and_then(Cache::publisher) {
+            Some(publisher) => Purged { purged, shared: Some(publisher.flush().await) },
             None => Purged { purged, shared: None },
         }
     }

@@ -11,7 +11,7 @@ use crate::config::Mode;
 
 const MAX_RULES: usize = 8;
 
-pub struct Top<'a> {
+pub struct TopView<'a> {
     pub before: &'a Figures,
     pub now: &'a Figures,
     /// Why the figures are old.
@@ -19,7 +19,7 @@ pub struct Top<'a> {
     pub first_row: usize,
 }
 
-impl Top<'_> {
+impl TopView<'_> {
     /// Enough for every row.
     pub fn height(&self) -> u16 {
         u16::try_from(self.now.routes.len() + self.rule_lines() + 4).unwrap_or(u16::MAX)
@@ -174,7 +174,7 @@ impl Top<'_> {
     }
 }
 
-impl Widget for &Top<'_> {
+impl Widget for &TopView<'_> {
     fn render(self, area: Rect, buffer: &mut Buffer) {
         let rules = u16::try_from(self.rule_lines()).unwrap_or_default();
         let parts = [Constraint::Length(2), Constraint::Fill(1), Constraint::Length(rules)];

@@ -9,12 +9,12 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::items::{Item, Items};
-use super::plan::{Lookup, Plan};
+use super::plan::{BatchLookup, BatchPlan};
 use crate::config::Missing;
 use crate::http::directives::Directives;
 use crate::http::{
-    Body, Dialect, Key, Outcome, Problem, Request, Response, ResponseClass, Stage, Stored, Variant,
-    fields,
+    Body, Dialect, Key, Outcome, Problem, Request, Response, ResponseClass, Stage, StoredResponse,
+    Variant, fields,
 };
 use crate::telemetry::request::trace_bulk_call;
 
@@ -23,18 +23,18 @@ const COLLECT_FOR: Duration = Duration::from_secs(10);
 
 /// Every way that a batch can end.
 #[derive(Clone)]
-pub enum Landing {
+pub enum BatchOutcome {
     /// Nobody joined, so the one lookup goes as it is.
     Alone,
-    Answered(Arc<Answer>),
+    Answered(Arc<BulkAnswer>),
     /// A 429 or a 5xx, which all get: single calls would only add to the trouble.
-    Troubled(Arc<Stored>),
+    Overloaded(Arc<StoredResponse>),
     Failed(Problem),
     /// Refused, unreadable or not to be shared: each lookup makes its own call.
     Unusable,
 }
 
-pub struct Answer {
+pub struct BulkAnswer {
     /// Without what describes the bulk answer as a whole.
     head: Parts,
     variant: Variant,
@@ -44,45 +44,47 @@ pub struct Answer {
 }
 
 pub async fn call(
-    plan: &Plan,
-    lookup: &Lookup,
+    plan: &BatchPlan,
+    lookup: &BatchLookup,
     key: Key,
     ids: &[String],
     first: Request,
     next: impl Stage,
-) -> Landing {
+) -> BatchOutcome {
     let asked = first.headers().clone();
-    let Some(request) = plan.bulk_request(lookup, ids, first) else { return Landing::Unusable };
+    let Some(request) = plan.bulk_request(lookup, ids, first) else {
+        return BatchOutcome::Unusable;
+    };
     let mut response = match trace_bulk_call(request, next).await {
         Ok(response) => response,
-        Err(problem) => return Landing::Failed(problem),
+        Err(problem) => return BatchOutcome::Failed(problem),
     };
     let status = response.status();
-    let is_trouble = status == StatusCode::TOO_MANY_REQUESTS
+    let is_overloaded = status == StatusCode::TOO_MANY_REQUESTS
         || ResponseClass::of_response(&response).is_failure();
-    if is_trouble {
+    if is_overloaded {
         fields::remove_where(response.headers_mut(), |name| name == SET_COOKIE);
     } else if status != StatusCode::OK {
-        return Landing::Unusable;
+        return BatchOutcome::Unusable;
     }
-    match Stored::collect(&mut response, MAX_ANSWER_BYTES, COLLECT_FOR).await {
-        Err(problem) => Landing::Failed(problem),
-        Ok(Some(stored)) if is_trouble => Landing::Troubled(Arc::new(stored)),
-        Ok(None) if is_trouble => Landing::Failed(Problem::refusal(
+    match StoredResponse::collect(&mut response, MAX_ANSWER_BYTES, COLLECT_FOR).await {
+        Err(problem) => BatchOutcome::Failed(problem),
+        Ok(Some(stored)) if is_overloaded => BatchOutcome::Overloaded(Arc::new(stored)),
+        Ok(None) if is_overloaded => BatchOutcome::Failed(Problem::refusal(
             status,
             "the bulk call failed, with an endless answer",
         )),
         Ok(stored) => stored
-            .and_then(|stored| Answer::read(plan, key, ids, &asked, response, &stored.body))
-            .map_or(Landing::Unusable, |answer| Landing::Answered(Arc::new(answer))),
+            .and_then(|stored| BulkAnswer::read(plan, key, ids, &asked, response, &stored.body))
+            .map_or(BatchOutcome::Unusable, |answer| BatchOutcome::Answered(Arc::new(answer))),
     }
 }
 
-impl Landing {
+impl BatchOutcome {
     /// `None` when the lookup has to make its own call.
     pub fn answer(
         self,
-        plan: &Plan,
+        plan: &BatchPlan,
         id: &str,
         is_repeat: bool,
         request: &HeaderMap,
@@ -90,9 +92,9 @@ impl Landing {
         match self {
             Self::Alone | Self::Unusable => None,
             Self::Failed(problem) => Some(Err(problem)),
-            Self::Troubled(stored) => {
+            Self::Overloaded(stored) => {
                 let mut response = stored.respond();
-                Stored::unpack(&mut response);
+                StoredResponse::unpack(&mut response);
                 Some(Ok(response))
             }
             Self::Answered(answer) if is_repeat && answer.is_single_use => None,
@@ -101,9 +103,9 @@ impl Landing {
     }
 }
 
-impl Answer {
+impl BulkAnswer {
     fn read(
-        plan: &Plan,
+        plan: &BatchPlan,
         key: Key,
         ids: &[String],
         asked: &HeaderMap,
@@ -127,7 +129,7 @@ impl Answer {
         })
     }
 
-    fn part(&self, plan: &Plan, id: &str, request: &HeaderMap) -> Option<Response> {
+    fn part(&self, plan: &BatchPlan, id: &str, request: &HeaderMap) -> Option<Response> {
         if !self.variant.fits(request) {
             return None;
         }
@@ -142,7 +144,7 @@ impl Answer {
                 let problem =
                     Problem::refusal(StatusCode::NOT_FOUND, "the bulk answer has no such id");
                 let mut response = problem.respond(Dialect::Http);
-                Stored::unpack(&mut response);
+                StoredResponse::unpack(&mut response);
                 Some(response)
             }
             (Item::Absent | Item::Doubtful, _) => None,

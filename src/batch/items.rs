@@ -16,7 +16,7 @@ pub struct Items {
     by_id: HashMap<String, Option<Bytes>>,
     /// Whether it has an item that was not asked for, or has no id. That may be one that was
     /// asked for, spelled the server's way.
-    has_strangers: bool,
+    has_unasked: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -43,24 +43,24 @@ impl Items {
         };
 
         let mut by_id: HashMap<_, _> = HashMap::with_capacity(asked.len());
-        let mut has_strangers = false;
+        let mut has_unasked = false;
         for (id, item) in named.into_iter().filter(|(_, item)| item.get() != "null") {
             let item = body.slice_ref(item.get().as_bytes());
             match id.filter(|id| asked.contains(id)).map(|id| by_id.entry(id)) {
-                None => has_strangers = true,
+                None => has_unasked = true,
                 Some(Entry::Vacant(free)) => _ = free.insert(Some(item)),
                 Some(Entry::Occupied(mut taken)) => {
                     _ = taken.get_mut().take_if(|first| *first != item);
                 }
             }
         }
-        Some(Self { by_id, has_strangers })
+        Some(Self { by_id, has_unasked })
     }
 
     pub fn get(&self, id: &str) -> Item<'_> {
         match self.by_id.get(id) {
             Some(Some(item)) => Item::Found(item),
-            None if !self.has_strangers => Item::Absent,
+            None if !self.has_unasked => Item::Absent,
             Some(None) | None => Item::Doubtful,
         }
     }
@@ -91,15 +91,15 @@ fn elements(array: &RawValue) -> Option<Vec<&RawValue>> {
 
 /// An object's members, with any repeated names, which a map would hide.
 fn members(object: &RawValue) -> Option<Vec<(String, &RawValue)>> {
-    struct Members<'a>(Vec<(String, &'a RawValue)>);
+    struct ObjectMembers<'a>(Vec<(String, &'a RawValue)>);
 
-    impl<'de> Deserialize<'de> for Members<'de> {
+    impl<'de> Deserialize<'de> for ObjectMembers<'de> {
         fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
             reader.deserialize_map(Self(Vec::new()))
         }
     }
 
-    impl<'de> Visitor<'de> for Members<'de> {
+    impl<'de> Visitor<'de> for ObjectMembers<'de> {
         type Value = Self;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -114,7 +114,7 @@ fn members(object: &RawValue) -> Option<Vec<(String, &RawValue)>> {
         }
     }
 
-    serde_json::from_str::<Members<'_>>(object.get()).ok().map(|members| members.0)
+    serde_json::from_str::<ObjectMembers<'_>>(object.get()).ok().map(|members| members.0)
 }
 
 #[cfg(test)]

@@ -16,11 +16,11 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 use tower::service_fn;
 
-use self::bulk::Landing;
-use self::plan::{Lookup, Plan};
-use self::window::{Habits, Window};
+use self::bulk::BatchOutcome;
+use self::plan::{BatchLookup, BatchPlan};
+use self::window::{BatchWindow, SequentialCallers};
 use crate::config;
-use crate::http::{Digest, Key, MAX_LINKS, Outcome, Remedy, Request, Stage, Trail};
+use crate::http::{Digest, Key, MAX_LINKS, Outcome, Remedy, Request, SpanHandle, Stage};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
 /// Lookups of further audiences go singly.
@@ -28,8 +28,8 @@ const MAX_GROUPS: usize = 10_000;
 
 /// One route's batches.
 pub struct Batcher {
-    plan: Plan,
-    state: Mutex<State>,
+    plan: BatchPlan,
+    state: Mutex<BatcherState>,
     batched: Arc<Counter>,
     single: Arc<Counter>,
     fallen_back: Arc<Counter>,
@@ -38,9 +38,9 @@ pub struct Batcher {
 }
 
 #[derive(Default)]
-struct State {
+struct BatcherState {
     groups: HashMap<Digest, Group>,
-    habits: Habits,
+    sequential: SequentialCallers,
 }
 
 /// The lookups that may go together: one audience, and one value for each other parameter.
@@ -51,19 +51,19 @@ struct Group {
 }
 
 struct Batch {
-    window: Mutex<Window>,
+    window: Mutex<BatchWindow>,
     /// Of the lookups that have spans.
-    trails: Mutex<Vec<Arc<Trail>>>,
+    spans: Mutex<Vec<Arc<SpanHandle>>>,
     /// In observe mode: the connections on which a member has had its answer. Under `enforce` it
     /// would still be waiting, so the next lookup there would come after this batch.
     answered: Mutex<foldhash::HashSet<u64>>,
     full: Notify,
-    landing: watch::Sender<Option<Landing>>,
+    ending: watch::Sender<Option<BatchOutcome>>,
 }
 
 /// What becomes of a lookup.
-enum Decision {
-    Join(Member),
+enum BatchDecision {
+    Join(BatchMember),
     /// It goes at once, because its caller has a habit of asking one at a time.
     Eager,
     /// It goes at once, because there is no room for another group.
@@ -71,12 +71,12 @@ enum Decision {
 }
 
 /// A lookup's place in a batch.
-struct Member {
+struct BatchMember {
     batch: Arc<Batch>,
     is_first: bool,
     /// An earlier member asks for the same id.
     is_repeat: bool,
-    landing: watch::Receiver<Option<Landing>>,
+    ending: watch::Receiver<Option<BatchOutcome>>,
 }
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -109,7 +109,7 @@ impl Batcher {
         let count =
             |result| METRICS.batch_lookups.series(&[labels[0], labels[1], ("result", result)]);
         Self {
-            plan: Plan::new(route, config),
+            plan: BatchPlan::new(route, config),
             state: Mutex::default(),
             batched: count("batched"),
             single: count("single"),
@@ -128,9 +128,9 @@ impl Batcher {
         request.detach();
         let key = request.route().sharing.key_for(&lookup.group(), &request);
         let member = match self.decide(&lookup, key, &request, Instant::now()) {
-            Decision::Join(member) => member,
+            BatchDecision::Join(member) => member,
             decision => {
-                let _in_flight = matches!(decision, Decision::Eager)
+                let _in_flight = matches!(decision, BatchDecision::Eager)
                     .then(|| EagerCall { batcher: &self, group: key.digest });
                 self.single.inc_by((!is_observed).into());
                 return next.send(request).await;
@@ -146,8 +146,8 @@ impl Batcher {
     /// Waits for the batch, and takes this lookup's part of its answer.
     async fn enforce(
         self: &Arc<Self>,
-        Member { batch, is_first, is_repeat, mut landing }: Member,
-        (lookup, key): (Lookup, Key),
+        BatchMember { batch, is_first, is_repeat, mut ending }: BatchMember,
+        (lookup, key): (BatchLookup, Key),
         request: Request,
         next: impl Stage,
     ) -> Outcome {
@@ -155,10 +155,10 @@ impl Batcher {
             let first = (lookup.clone(), key, request.copy_head());
             tokio::task::spawn_local(Arc::clone(self).dispatch(batch, first, next));
         }
-        let landed = landing.wait_for(Option::is_some).await.ok().and_then(|landed| landed.clone());
-        let count = match landed.unwrap_or(Landing::Unusable) {
-            Landing::Alone => &self.single,
-            landed => match landed.answer(&self.plan, &lookup.id, is_repeat, request.headers()) {
+        let ended = ending.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone());
+        let count = match ended.unwrap_or(BatchOutcome::Unusable) {
+            BatchOutcome::Alone => &self.single,
+            ended => match ended.answer(&self.plan, &lookup.id, is_repeat, request.headers()) {
                 Some(outcome) => {
                     self.batched.inc();
                     // The bulk call itself stands for the first lookup, which so saves nothing.
@@ -179,7 +179,7 @@ impl Batcher {
     /// Sends the lookup at once. Its batch forms and closes as it would, and makes no call.
     async fn observe(
         self: &Arc<Self>,
-        Member { batch, is_first, .. }: Member,
+        BatchMember { batch, is_first, .. }: BatchMember,
         key: Key,
         request: Request,
         next: impl Stage,
@@ -196,10 +196,16 @@ impl Batcher {
         outcome
     }
 
-    fn decide(&self, lookup: &Lookup, key: Key, request: &Request, now: Instant) -> Decision {
-        let State { groups, habits } = &mut *self.state.lock();
+    fn decide(
+        &self,
+        lookup: &BatchLookup,
+        key: Key,
+        request: &Request,
+        now: Instant,
+    ) -> BatchDecision {
+        let BatcherState { groups, sequential } = &mut *self.state.lock();
         if groups.len() >= MAX_GROUPS && !groups.contains_key(&key.digest) {
-            return Decision::Single;
+            return BatchDecision::Single;
         }
         let group = groups.entry(key.digest).or_default();
         let comes_after = |batch: &mut Arc<Batch>| {
@@ -209,10 +215,10 @@ impl Batcher {
             batch.full.notify_one();
         }
         if group.forming.is_some() || group.has_eager_call {
-            habits.saw_company(key.digest);
-        } else if habits.is_solitary(key.digest) {
+            sequential.saw_concurrent(key.digest);
+        } else if sequential.is_sequential(key.digest) {
             group.has_eager_call = true;
-            return Decision::Eager;
+            return BatchDecision::Eager;
         }
 
         if let Some(batch) =
@@ -223,17 +229,17 @@ impl Batcher {
         let is_first = group.forming.is_none();
         let batch = Arc::clone(group.forming.get_or_insert_with(|| {
             Arc::new(Batch {
-                window: Window::new(self.plan.caps(lookup), now).into(),
-                trails: Mutex::default(),
+                window: BatchWindow::new(self.plan.limits(lookup), now).into(),
+                spans: Mutex::default(),
                 answered: Mutex::default(),
                 full: Notify::new(),
-                landing: watch::Sender::new(None),
+                ending: watch::Sender::new(None),
             })
         }));
-        if let Some(trail) = request.trail() {
-            let mut trails = batch.trails.lock();
-            trails.push(Arc::clone(trail));
-            trails.truncate(MAX_LINKS);
+        if let Some(span) = request.span() {
+            let mut spans = batch.spans.lock();
+            spans.push(Arc::clone(span));
+            spans.truncate(MAX_LINKS);
         }
         let mut window = batch.window.lock();
         let is_repeat = window.add(&lookup.id, now);
@@ -242,18 +248,23 @@ impl Batcher {
             batch.full.notify_one();
         }
         drop(window);
-        Decision::Join(Member { landing: batch.landing.subscribe(), batch, is_first, is_repeat })
+        BatchDecision::Join(BatchMember {
+            ending: batch.ending.subscribe(),
+            batch,
+            is_first,
+            is_repeat,
+        })
     }
 
     /// Gives the batch's ids once it takes no more lookups. `None` if nobody joined the first.
     async fn close_when_due(&self, batch: &Arc<Batch>, key: Key) -> Option<Vec<String>> {
         loop {
-            let leaves_at = batch.window.lock().leaves_at();
-            if Instant::now() >= leaves_at {
+            let closes_at = batch.window.lock().closes_at();
+            if Instant::now() >= closes_at {
                 break;
             }
             tokio::select! {
-                () = sleep_until(leaves_at) => {}
+                () = sleep_until(closes_at) => {}
                 () = batch.full.notified() => break,
             }
         }
@@ -262,7 +273,7 @@ impl Batcher {
         });
         let (ids, lookups) = batch.window.lock().take();
         if lookups == 1 {
-            self.state.lock().habits.saw_solitude(key.digest);
+            self.state.lock().sequential.saw_alone(key.digest);
         }
         (lookups > 1).then_some(ids)
     }
@@ -271,22 +282,22 @@ impl Batcher {
     async fn dispatch(
         self: Arc<Self>,
         batch: Arc<Batch>,
-        (lookup, key, mut request): (Lookup, Key, Request),
+        (lookup, key, mut request): (BatchLookup, Key, Request),
         next: impl Stage,
     ) {
-        let landing = match self.close_when_due(&batch, key).await {
-            None => Landing::Alone,
-            Some(_) if batch.landing.is_closed() => return,
+        let ending = match self.close_when_due(&batch, key).await {
+            None => BatchOutcome::Alone,
+            Some(_) if batch.ending.is_closed() => return,
             Some(ids) => {
                 self.bulk_calls.inc();
-                request.set_trail(Trail::shared_by(&batch.trails.lock()));
+                request.set_span(SpanHandle::shared_by(&batch.spans.lock()));
                 tokio::select! {
-                    landing = bulk::call(&self.plan, &lookup, key, &ids, request, next) => landing,
-                    () = batch.landing.closed() => return,
+                    ending = bulk::call(&self.plan, &lookup, key, &ids, request, next) => ending,
+                    () = batch.ending.closed() => return,
                 }
             }
         };
-        batch.landing.send_replace(Some(landing));
+        batch.ending.send_replace(Some(ending));
     }
 
     fn update_group(&self, digest: Digest, change: impl FnOnce(&mut Group)) {

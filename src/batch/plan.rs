@@ -9,17 +9,18 @@ use http::header::{
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Uri};
 
-use super::window::Caps;
-use crate::config::{self, IdType, Missing, Pattern, Pointer};
-use crate::http::reuse::Demand;
+use super::window::BatchLimits;
+use crate::config::{self, IdType, Missing, Pointer};
+use crate::http::reuse::ReuseMode;
 use crate::http::{Body, Request, fields};
+use crate::route::Pattern;
 
 /// Within what common servers take: gunicorn stops at 4094 bytes for the whole request line.
 const MAX_TARGET_BYTES: usize = 4000;
 const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_VALUE_BYTES: usize = 128;
 
-pub struct Plan {
+pub struct BatchPlan {
     patterns: Vec<Pattern>,
     id_parameter: String,
     id_type: IdType,
@@ -38,21 +39,21 @@ pub struct Plan {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Lookup {
+pub struct BatchLookup {
     pub id: String,
     /// The bulk call's target and body, with all but the ids filled in.
     target: String,
     body: Option<String>,
 }
 
-impl Lookup {
+impl BatchLookup {
     /// Equal for lookups that one bulk call can serve.
     pub fn group(&self) -> String {
         format!("{} {}", self.target, self.body.as_deref().unwrap_or_default())
     }
 }
 
-impl Plan {
+impl BatchPlan {
     pub fn new(route: &config::Route, config: &config::Batch) -> Self {
         let wrap = config.response.wrap.as_ref().map(ToString::to_string).unwrap_or_default();
         let (before, after) = wrap.split_once(config::ITEM_VALUE).unwrap_or_default();
@@ -74,17 +75,17 @@ impl Plan {
     }
 
     /// `None` when a bulk call could not say all that the request says.
-    pub fn lookup(&self, request: &Request) -> Option<Lookup> {
+    pub fn lookup(&self, request: &Request) -> Option<BatchLookup> {
         let is_conditional = |name| matches!(name, &IF_NONE_MATCH | &IF_MODIFIED_SINCE);
         if request.uri().query().is_some()
-            || Demand::of(request) == Demand::Bypass
+            || ReuseMode::of(request) == ReuseMode::Bypass
             || request.headers().keys().any(is_conditional)
         {
             return None;
         }
         let (method, path) = (request.method(), request.uri().path());
         let pattern = self.patterns.iter().find(|pattern| pattern.matches(method, path))?;
-        let mut lookup = Lookup {
+        let mut lookup = BatchLookup {
             id: String::new(),
             target: self.request.target.clone(),
             body: self.body.clone(),
@@ -107,19 +108,25 @@ impl Plan {
         is_safe.then_some(lookup)
     }
 
-    pub fn caps(&self, lookup: &Lookup) -> Caps {
+    pub fn limits(&self, lookup: &BatchLookup) -> BatchLimits {
         let (bytes, overhead) = if lookup.target.contains(config::IDS) {
             (MAX_TARGET_BYTES.saturating_sub(lookup.target.len()), self.separator.len())
         } else {
             (MAX_BODY_BYTES, "\"\",".len())
         };
-        Caps { ids: self.max_size, bytes, overhead, window: self.window, max_wait: self.max_wait }
+        BatchLimits {
+            ids: self.max_size,
+            bytes,
+            overhead,
+            window: self.window,
+            max_wait: self.max_wait,
+        }
     }
 
     /// Makes the first lookup's request, with its credentials, into the bulk call.
     pub fn bulk_request(
         &self,
-        lookup: &Lookup,
+        lookup: &BatchLookup,
         ids: &[String],
         mut request: Request,
     ) -> Option<Request> {

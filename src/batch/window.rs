@@ -9,10 +9,10 @@ use crate::http::Digest;
 /// tokio rounds a timer up by as much as this, and a wait must not exceed what was configured.
 const TIMER_TICK: Duration = Duration::from_millis(1);
 /// After this many windows in a row with nobody else in them, a caller stops waiting.
-const SOLITARY_AFTER: u8 = 3;
+const SEQUENTIAL_AFTER: u8 = 3;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Caps {
+pub struct BatchLimits {
     pub ids: usize,
     /// The room for ids in the bulk call, of which each takes its length and `overhead`.
     pub bytes: usize,
@@ -21,8 +21,8 @@ pub struct Caps {
     pub max_wait: Duration,
 }
 
-pub struct Window {
-    caps: Caps,
+pub struct BatchWindow {
+    limits: BatchLimits,
     ids: Vec<String>,
     bytes: usize,
     lookups: usize,
@@ -30,13 +30,13 @@ pub struct Window {
     last_joined: Instant,
 }
 
-impl Window {
-    pub fn new(caps: Caps, now: Instant) -> Self {
-        Self { caps, ids: Vec::new(), bytes: 0, lookups: 0, opened: now, last_joined: now }
+impl BatchWindow {
+    pub fn new(limits: BatchLimits, now: Instant) -> Self {
+        Self { limits, ids: Vec::new(), bytes: 0, lookups: 0, opened: now, last_joined: now }
     }
 
     pub fn has_room(&self, id: &str) -> bool {
-        self.bytes + id.len() + self.caps.overhead <= self.caps.bytes || self.has(id)
+        self.bytes + id.len() + self.limits.overhead <= self.limits.bytes || self.has(id)
     }
 
     /// Says whether the id was already asked for.
@@ -45,21 +45,21 @@ impl Window {
         self.last_joined = now;
         let is_repeat = self.has(id);
         if !is_repeat {
-            self.bytes += id.len() + self.caps.overhead;
+            self.bytes += id.len() + self.limits.overhead;
             self.ids.push(id.to_owned());
         }
         is_repeat
     }
 
     pub fn is_full(&self) -> bool {
-        self.ids.len() >= self.caps.ids
+        self.ids.len() >= self.limits.ids
     }
 
     /// An app issues a burst over some time, so the batch stays while lookups keep coming.
-    pub fn leaves_at(&self) -> Instant {
+    pub fn closes_at(&self) -> Instant {
         let early = |wait: Duration| wait.saturating_sub(TIMER_TICK).max(wait / 2);
-        let quiet = if self.lookups > 1 { self.caps.window } else { early(self.caps.window) };
-        (self.last_joined + quiet).min(self.opened + early(self.caps.max_wait))
+        let quiet = if self.lookups > 1 { self.limits.window } else { early(self.limits.window) };
+        (self.last_joined + quiet).min(self.opened + early(self.limits.max_wait))
     }
 
     /// The ids, and how many lookups asked for them.
@@ -73,25 +73,25 @@ impl Window {
 }
 
 /// Which audiences ask one at a time. They share slots, which costs a wait or a call at worst.
-pub struct Habits(Box<[u8; 1024]>);
+pub struct SequentialCallers(Box<[u8; 1024]>);
 
-impl Default for Habits {
+impl Default for SequentialCallers {
     fn default() -> Self {
         Self(Box::new([0; _]))
     }
 }
 
-impl Habits {
-    pub fn is_solitary(&mut self, group: Digest) -> bool {
-        *self.streak(group) >= SOLITARY_AFTER
+impl SequentialCallers {
+    pub fn is_sequential(&mut self, group: Digest) -> bool {
+        *self.streak(group) >= SEQUENTIAL_AFTER
     }
 
-    pub fn saw_solitude(&mut self, group: Digest) {
+    pub fn saw_alone(&mut self, group: Digest) {
         let streak = self.streak(group);
         *streak = streak.saturating_add(1);
     }
 
-    pub fn saw_company(&mut self, group: Digest) {
+    pub fn saw_concurrent(&mut self, group: Digest) {
         *self.streak(group) = 0;
     }
 
@@ -106,7 +106,7 @@ mod tests {
     use super::*;
 
     const MILLI: Duration = Duration::from_millis(1);
-    const CAPS: Caps = Caps {
+    const LIMITS: BatchLimits = BatchLimits {
         ids: 3,
         bytes: 12,
         overhead: 1,
@@ -117,26 +117,26 @@ mod tests {
     #[test]
     fn a_lone_lookup_leaves_within_the_window_even_after_the_timer_rounds_up() {
         let now = Instant::now();
-        let mut window = Window::new(CAPS, now);
+        let mut window = BatchWindow::new(LIMITS, now);
         window.add("a", now);
-        assert_eq!(window.leaves_at() + TIMER_TICK, now + CAPS.window);
+        assert_eq!(window.closes_at() + TIMER_TICK, now + LIMITS.window);
     }
 
     #[test]
     fn a_burst_holds_the_batch_but_never_past_max_wait() {
         let start = Instant::now();
-        let mut window = Window::new(CAPS, start);
+        let mut window = BatchWindow::new(LIMITS, start);
         window.add("a", start);
         window.add("a", start + 3 * MILLI);
-        assert_eq!(window.leaves_at(), start + 8 * MILLI);
+        assert_eq!(window.closes_at(), start + 8 * MILLI);
         window.add("a", start + 18 * MILLI);
-        assert_eq!(window.leaves_at() + TIMER_TICK, start + CAPS.max_wait);
+        assert_eq!(window.closes_at() + TIMER_TICK, start + LIMITS.max_wait);
     }
 
     #[test]
     fn repeated_ids_take_no_room() {
         let now = Instant::now();
-        let mut window = Window::new(CAPS, now);
+        let mut window = BatchWindow::new(LIMITS, now);
         assert_eq!(["aaaa", "bbbb", "aaaa"].map(|id| window.add(id, now)), [false, false, true]);
         assert_eq!(["cc", "c", "bbbb"].map(|id| window.has_room(id)), [false, true, true]);
         assert!(!window.is_full());

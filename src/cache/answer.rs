@@ -9,17 +9,17 @@ use http::header::{
 };
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::wish::Wish;
-use crate::http::{Body, Response, Stored, fields};
+use super::request::CacheRequest;
+use crate::http::{Body, Response, StoredResponse, fields};
 
-pub fn from(stored: &Arc<Stored>, wish: &Wish, request: &HeaderMap) -> Response {
+pub fn from(stored: &Arc<StoredResponse>, wants: &CacheRequest, request: &HeaderMap) -> Response {
     let mut response = stored.respond();
-    if !(wish.is_conditional || wish.has_range) || !stored.status.is_success() {
+    if !(wants.is_conditional || wants.has_range) || !stored.status.is_success() {
         return response;
     }
     let headers = stored.headers();
-    if wish.is_conditional && is_unchanged(&headers, request) {
-        Stored::unpack(&mut response);
+    if wants.is_conditional && is_unchanged(&headers, request) {
+        StoredResponse::unpack(&mut response);
         *response.status_mut() = StatusCode::NOT_MODIFIED;
         *response.body_mut() = Body::Empty;
         fields::remove_where(response.headers_mut(), |name| {
@@ -28,7 +28,7 @@ pub fn from(stored: &Arc<Stored>, wish: &Wish, request: &HeaderMap) -> Response 
                 CACHE_CONTROL | CONTENT_LOCATION | DATE | ETAG | EXPIRES | LAST_MODIFIED | VARY
             )
         });
-    } else if wish.has_range
+    } else if wants.has_range
         && stored.status == StatusCode::OK
         && is_same_version(&headers, request)
     {
@@ -39,7 +39,7 @@ pub fn from(stored: &Arc<Stored>, wish: &Wish, request: &HeaderMap) -> Response 
         } else {
             (StatusCode::PARTIAL_CONTENT, format!("bytes {}-{}/{size}", part.start, part.end - 1))
         };
-        Stored::unpack(&mut response);
+        StoredResponse::unpack(&mut response);
         *response.status_mut() = status;
         fields::set(response.headers_mut(), CONTENT_RANGE, range.try_into().ok());
         response.headers_mut().insert(CONTENT_LENGTH, part.len().into());

@@ -11,11 +11,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::answer;
-use super::changes::Stamp;
+use super::generations::Generation;
 use super::lifetime::{Freshness, Lifetime};
+use super::request::CacheRequest;
 use super::rules::{self, Reuse};
-use super::wish::Wish;
-use crate::http::{Response, Stored, Variant};
+use crate::http::{Response, StoredResponse, Variant};
 
 /// With this many hits, an answer is in heavy use.
 const HOT: u8 = 5;
@@ -24,8 +24,8 @@ const REFRESH_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Entry {
-    pub stored: Arc<Stored>,
-    pub place: Place,
+    pub stored: Arc<StoredResponse>,
+    pub source: EntrySource,
     pub variant: Variant,
     pub lifetime: Lifetime,
     pub is_for_waiters: bool,
@@ -38,22 +38,22 @@ pub struct Entry {
 
 /// What was asked for, and the state of writes to it at that moment.
 #[derive(Debug, Clone)]
-pub struct Place {
+pub struct EntrySource {
     pub service: Arc<str>,
     pub target: Box<str>,
     pub asked: Instant,
-    pub stamp: Stamp,
+    pub generation: Generation,
 }
 
 impl Entry {
-    pub fn new(place: Place, head: Parts, body: &[u8], reuse: Reuse) -> Self {
+    pub fn new(source: EntrySource, head: Parts, body: &[u8], reuse: Reuse) -> Self {
         let Reuse { variant, lifetime, is_for_waiters } = reuse;
         Self {
             age_on_arrival: rules::stated_age(&head.headers)
                 .unwrap_or_default()
                 .max(lifetime.initial_age),
-            stored: Arc::new(Stored::new(head, body, lifetime.received)),
-            place,
+            stored: Arc::new(StoredResponse::new(head, body, lifetime.received)),
+            source,
             variant,
             lifetime,
             is_for_waiters,
@@ -63,8 +63,8 @@ impl Entry {
         }
     }
 
-    pub fn freshness(&self, wish: &Wish, now: Instant) -> Freshness {
-        match &wish.directives {
+    pub fn freshness(&self, wants: &CacheRequest, now: Instant) -> Freshness {
+        match &wants.directives {
             None => self.lifetime.at(now),
             Some(directives) => self.lifetime.for_request(now, directives),
         }
@@ -73,11 +73,11 @@ impl Entry {
     /// `reused_at` is absent for those who waited for the fetch.
     pub fn respond(
         &self,
-        wish: &Wish,
+        wants: &CacheRequest,
         request: &HeaderMap,
         reused_at: Option<Instant>,
     ) -> Response {
-        let mut response = answer::from(&self.stored, wish, request);
+        let mut response = answer::from(&self.stored, wants, request);
         let resident = reused_at.map(|now| now.saturating_duration_since(self.lifetime.received));
         let age = (self.age_on_arrival + resident.unwrap_or_default()).as_secs();
         if resident.is_some() || age > 0 {

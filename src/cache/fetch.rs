@@ -11,13 +11,13 @@ use http_body_util::BodyExt;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
-use super::entry::{Entry, Place};
-use super::feed::{Caller, Delivery};
-use super::flight::{BOARDING, Flight, Landing};
-use super::rules::{self, Exchange, Reuse};
+use super::coalesce::{FetchLeader, FetchOutcome, JOIN_WINDOW};
+use super::entry::{Entry, EntrySource};
+use super::first_caller::{Delivery, FirstCaller};
+use super::rules::{self, OriginExchange, Reuse};
 use super::status::Fetched;
 use super::store::Found;
-use super::{Policy, revalidate};
+use super::{CachePolicy, revalidate};
 use crate::http::{Body, BodyError, Digest, Key, Problem, Request, Response, Stage};
 
 /// A body that takes longer streams to its first caller while it is collected.
@@ -29,13 +29,13 @@ const UNSHAREABLE_FOR: Duration = Duration::from_mins(1);
 const UNSHAREABLE_AFTER_ERROR_FOR: Duration = Duration::from_secs(5);
 
 pub struct Fetch {
-    pub policy: Arc<Policy>,
+    pub policy: Arc<CachePolicy>,
     pub key: Key,
     pub slot: Digest,
-    pub place: Place,
+    pub source: EntrySource,
     /// What the slot held.
     pub found: Found,
-    pub flight: Option<Flight>,
+    pub leader: Option<FetchLeader>,
 }
 
 /// Every way that reading a body can end.
@@ -55,12 +55,17 @@ impl Fetch {
         next: impl Stage,
     ) -> oneshot::Receiver<(Fetched, Delivery)> {
         request.detach();
-        let (caller, delivery) = Caller::new();
+        let (caller, delivery) = FirstCaller::new();
         tokio::task::spawn_local(self.run(request, next, caller));
         delivery
     }
 
-    async fn run(mut self: Box<Self>, mut request: Request, next: impl Stage, mut caller: Caller) {
+    async fn run(
+        mut self: Box<Self>,
+        mut request: Request,
+        next: impl Stage,
+        mut caller: FirstCaller,
+    ) {
         let (sent, asked) = (Instant::now(), request.headers().clone());
         let to_validate = match &self.found {
             Found::Entry(entry) if entry.lifetime.has_validator && !self.policy.is_batched => {
@@ -88,7 +93,7 @@ impl Fetch {
         let (head, body) = response.into_parts();
         match self.assess(&asked, sent, &head, &body) {
             Some(reuse) => {
-                self.share(caller, &asked, Response::from_parts(head, body), reuse).await
+                self.share(caller, &asked, Response::from_parts(head, body), reuse).await;
             }
             None => caller.deliver(Delivery::Own(Ok(Response::from_parts(head, body)))),
         }
@@ -104,7 +109,7 @@ impl Fetch {
     ) -> Option<Reuse> {
         let (key, status, received, clock) =
             (self.key, head.status, Instant::now(), SystemTime::now());
-        let exchange = Exchange {
+        let exchange = OriginExchange {
             key,
             request: asked,
             status,
@@ -129,13 +134,13 @@ impl Fetch {
         let is_stored = self.store(asked, entry);
         self.retire_found(entry.stored.status);
         let shared = entry.is_for_waiters.then(|| Arc::clone(entry));
-        self.land(shared.map_or(Landing::Unshareable, Landing::Shared));
+        self.finish(shared.map_or(FetchOutcome::Unshareable, FetchOutcome::Shared));
         is_stored
     }
 
     async fn share(
         mut self,
-        mut caller: Caller,
+        mut caller: FirstCaller,
         asked: &HeaderMap,
         response: Response,
         reuse: Reuse,
@@ -155,7 +160,7 @@ impl Fetch {
                 caller.hand_over(body);
             }
             Collected::Whole => {
-                let entry = Arc::new(Entry::new(self.place.clone(), head, &collected, reuse));
+                let entry = Arc::new(Entry::new(self.source.clone(), head, &collected, reuse));
                 caller.fetched.is_stored = self.complete(asked, &entry);
                 caller.deliver(Delivery::Entry(entry));
             }
@@ -164,14 +169,14 @@ impl Fetch {
 
     async fn collect(
         &mut self,
-        caller: &mut Caller,
+        caller: &mut FirstCaller,
         head: &Parts,
         body: &mut Body,
         collected: &mut Vec<u8>,
     ) -> Collected {
         let received = Instant::now();
         let may_be_endless = body.size_hint().exact().is_none();
-        let hold_waiters = if may_be_endless { HOLD_WAITERS } else { BOARDING };
+        let hold_waiters = if may_be_endless { HOLD_WAITERS } else { JOIN_WINDOW };
         loop {
             let frame = tokio::select! {
                 biased;
@@ -180,7 +185,7 @@ impl Fetch {
                     caller.start_streaming(head, collected);
                     continue;
                 }
-                () = sleep_until(received + hold_waiters), if self.flight.is_some() => {
+                () = sleep_until(received + hold_waiters), if self.leader.is_some() => {
                     self.give_up_sharing(head.status);
                     continue;
                 }
@@ -207,11 +212,11 @@ impl Fetch {
 
     /// A shared fetch goes on for a while with nobody waiting: it may be a refresh, and callers
     /// who are quicker to give up than the upstream is to answer should still get a warm cache.
-    async fn unwanted(&self, caller: &mut Caller, since: Instant) {
+    async fn unwanted(&self, caller: &mut FirstCaller, since: Instant) {
         caller.gone().await;
-        if let Some(flight) = &self.flight {
-            sleep_until(since + self.policy.timeout.unwrap_or_default().max(BOARDING)).await;
-            flight.deserted().await;
+        if let Some(leader) = &self.leader {
+            sleep_until(since + self.policy.timeout.unwrap_or_default().max(JOIN_WINDOW)).await;
+            leader.unwatched().await;
         }
     }
 
@@ -219,20 +224,20 @@ impl Fetch {
         let (status, lifetime) = (entry.stored.status, &entry.lifetime);
         // What is there may yet be needed to cover this very failure.
         let is_needed = rules::is_outage(status) && self.holds_answer();
-        if is_needed || self.policy.cache.store.knows_better(self.slot, self.place.asked) {
+        if is_needed || self.policy.cache.store.knows_better(self.slot, self.source.asked) {
             return false;
         }
         if lifetime.keep_until() > lifetime.received {
             let insert = || self.policy.cache.store.insert(self.key.digest, asked, entry);
-            return self.policy.cache.changes.unless_outdated(&self.place.stamp, insert);
+            return self.policy.cache.generations.unless_outdated(&self.source.generation, insert);
         }
         if !entry.is_for_waiters {
             self.mark_unshareable(status);
         } else if rules::supersedes(status) && (status.is_client_error() || self.holds_answer()) {
             self.policy.cache.store.mark_empty(
                 self.slot,
-                self.place.asked,
-                Instant::now() + BOARDING,
+                self.source.asked,
+                Instant::now() + JOIN_WINDOW,
                 false,
             );
         }
@@ -242,7 +247,7 @@ impl Fetch {
     pub fn give_up_sharing(&mut self, status: StatusCode) {
         self.mark_unshareable(status);
         self.retire_found(status);
-        self.land(Landing::Unshareable);
+        self.finish(FetchOutcome::Unshareable);
     }
 
     /// An answer that is still good stays, when the status is only about the one who asked.
@@ -255,7 +260,7 @@ impl Fetch {
             if status.as_u16() < 400 { UNSHAREABLE_FOR } else { UNSHAREABLE_AFTER_ERROR_FOR };
         self.policy.cache.store.mark_empty(
             self.slot,
-            self.place.asked,
+            self.source.asked,
             Instant::now() + lasts,
             true,
         );
@@ -271,14 +276,14 @@ impl Fetch {
         matches!(&self.found, Found::Entry(entry) if !rules::is_outage(entry.stored.status))
     }
 
-    fn fail(mut self, caller: Caller, problem: Problem) {
-        self.land(Landing::Failed(problem.clone()));
+    fn fail(mut self, caller: FirstCaller, problem: Problem) {
+        self.finish(FetchOutcome::Failed(problem.clone()));
         caller.deliver(Delivery::Own(Err(problem)));
     }
 
-    pub fn land(&mut self, landing: Landing) {
-        if let Some(flight) = self.flight.take() {
-            flight.land(landing);
+    pub fn finish(&mut self, outcome: FetchOutcome) {
+        if let Some(leader) = self.leader.take() {
+            leader.finish(outcome);
         }
     }
 }

@@ -3,10 +3,10 @@
 use http::HeaderMap;
 use http::header::{ACCEPT_LANGUAGE, CONTENT_LANGUAGE};
 
-use crate::http::{Stored, fields};
+use crate::http::{StoredResponse, fields};
 
 /// The request as it would be if it accepted only the language that the response is in.
-pub fn narrowed_to_answer(request: &HeaderMap, answer: &Stored) -> Option<HeaderMap> {
+pub fn narrowed_to_answer(request: &HeaderMap, answer: &StoredResponse) -> Option<HeaderMap> {
     let response = answer.headers();
     let mut languages = fields::members(&response, &CONTENT_LANGUAGE);
     accepting_only(languages.next().filter(|_| languages.next().is_none())?, request)
@@ -24,7 +24,7 @@ pub fn narrowed_to_first_choice(request: &HeaderMap) -> Option<HeaderMap> {
 }
 
 /// Whether the answer is in the one language that `narrowed` accepts, and not a stand-in for it.
-pub fn is_of(narrowed: &HeaderMap, answer: &Stored) -> bool {
+pub fn is_of(narrowed: &HeaderMap, answer: &StoredResponse) -> bool {
     let (wanted, given) =
         (narrowed.get(ACCEPT_LANGUAGE), answer.headers().remove(CONTENT_LANGUAGE));
     wanted

@@ -10,25 +10,25 @@ use http::{HeaderName, Method, StatusCode};
 use tokio::time::Instant;
 use tower::service_fn;
 
-use super::Policy;
-use super::entry::{Entry, Place};
+use super::CachePolicy;
+use super::coalesce::{FetchLeader, FetchRole, FetchWaiter};
+use super::entry::{Entry, EntrySource};
 use super::fetch::Fetch;
-use super::flight::{Flight, Role, Waiter};
 use super::lifetime::Freshness;
-use super::status::{Forward, Status};
+use super::request::CacheRequest;
+use super::status::{CacheStatus, Forward};
 use super::store::Found;
-use super::wish::Wish;
 use crate::http::{Digest, Key, Outcome, Request, RequestClass, Stage, loops};
 
 /// How often a request waits for another's fetch whose answer then turns out not to fit it.
 pub(super) const MAX_WAITS: usize = 2;
 
 /// One request, and where its answer is kept.
-pub(super) struct Lookup {
-    pub policy: Arc<Policy>,
+pub(super) struct CacheLookup {
+    pub policy: Arc<CachePolicy>,
     pub request: Request,
     pub began: Instant,
-    pub wish: Wish,
+    pub wants: CacheRequest,
     pub key: Key,
     /// The key of the whole answer, which `key` is too until a range misses.
     pub whole: Key,
@@ -39,10 +39,10 @@ pub(super) struct Lookup {
 }
 
 /// What the cache does with a request. Each `Forward` says why it was not a hit.
-pub(super) enum Decision {
+pub(super) enum CacheDecision {
     Hit(Hit),
     /// Wait for another request's fetch.
-    Join(Waiter, Forward),
+    Join(FetchWaiter, Forward),
     /// Ask the origin, for the store and for those who join.
     Fetch(Box<Fetch>, Forward),
     /// Send it on and keep nothing, since the answer to a HEAD has no body.
@@ -66,7 +66,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
 async fn serve(request: Request, next: impl Stage) -> Outcome {
     let hints = request.hints();
     let is_skipped = hints.class == RequestClass::Write || hints.follows_write || hints.is_spared;
-    match request.policy::<Policy>().filter(|_| !is_skipped) {
+    match request.policy::<CachePolicy>().filter(|_| !is_skipped) {
         Some(policy) => start(policy, request, next).await,
         None => next.send(request).await,
     }
@@ -74,37 +74,38 @@ async fn serve(request: Request, next: impl Stage) -> Outcome {
 
 /// A hit is ready at once, and allocates no future.
 fn start(
-    policy: Arc<Policy>,
+    policy: Arc<CachePolicy>,
     request: Request,
     next: impl Stage,
 ) -> Either<Ready<Outcome>, LocalBoxFuture<'static, Outcome>> {
-    let wish = match Wish::of(&request) {
-        Ok(wish) => wish,
+    let wants = match CacheRequest::of(&request) {
+        Ok(wants) => wants,
         Err(reason) => return Either::Right(Box::pin(bypass(policy, reason, request, next))),
     };
     let (key, began) = (policy.own(request.key()), request.now());
-    let mut lookup = Lookup { policy, request, began, wish, key, whole: key, vary: None, waits: 0 };
+    let mut lookup =
+        CacheLookup { policy, request, began, wants, key, whole: key, vary: None, waits: 0 };
     match lookup.decide(began) {
         decision if lookup.policy.is_observed => {
             Either::Right(Box::pin(lookup.observe(decision, next)))
         }
-        Decision::Hit(hit) => Either::Left(ready(lookup.answer(hit, next))),
+        CacheDecision::Hit(hit) => Either::Left(ready(lookup.answer(hit, next))),
         decision => Either::Right(Box::pin(lookup.enforce(decision, next))),
     }
 }
 
 async fn bypass(
-    policy: Arc<Policy>,
+    policy: Arc<CachePolicy>,
     reason: Forward,
     request: Request,
     next: impl Stage,
 ) -> Outcome {
     let outcome = next.send(request).await;
-    if policy.is_observed { outcome } else { policy.report(Status::Bypassed(reason), outcome) }
+    if policy.is_observed { outcome } else { policy.report(CacheStatus::Bypassed(reason), outcome) }
 }
 
-impl Lookup {
-    pub fn decide(&mut self, now: Instant) -> Decision {
+impl CacheLookup {
+    pub fn decide(&mut self, now: Instant) -> CacheDecision {
         if let (slot, Found::Entry(entry)) = self.find(now)
             && let Some(freshness) = self.may_serve(&entry, now)
         {
@@ -113,50 +114,50 @@ impl Lookup {
         self.decide_miss()
     }
 
-    fn decide_miss(&mut self) -> Decision {
-        if self.wish.has_range {
+    fn decide_miss(&mut self) -> CacheDecision {
+        if self.wants.has_range {
             // With no whole answer to cut it from, a range is an answer of its own.
             let range = Digest::of_fields(&[RANGE, IF_RANGE], self.request.headers());
             self.key.digest = self.whole.digest.and(range);
         }
         // A call that may be going round in a loop would wait for itself.
         let may_wait = self.waits < MAX_WAITS
-            && !self.wish.insists()
+            && !self.wants.insists()
             && !loops::is_marked(self.request.headers());
-        let mut flight = None;
+        let mut leader = None;
         loop {
-            let (now, place) = (Instant::now(), self.policy.place(self.request.uri()));
+            let (now, source) = (Instant::now(), self.policy.source(self.request.uri()));
             let (slot, found) = self.find(now);
             let (reason, is_shareable) = match &found {
                 Found::Entry(entry) => match self.may_serve(entry, now) {
                     Some(freshness) => {
-                        drop(flight);
+                        drop(leader);
                         return self.hit(slot, Arc::clone(entry), freshness, now);
                     }
-                    None if self.wish.insists() => (Forward::Request, false),
+                    None if self.wants.insists() => (Forward::Request, false),
                     None => (Forward::Stale, entry.is_for_waiters),
                 },
                 Found::Unshareable => (Forward::Miss, false),
                 Found::Nothing => (Forward::Miss, true),
             };
-            if self.wish.says(|said| said.only_if_cached) {
-                return Decision::Refuse;
+            if self.wants.says(|said| said.only_if_cached) {
+                return CacheDecision::Refuse;
             }
             if self.request.method() == Method::HEAD {
-                return Decision::Forward(reason);
+                return CacheDecision::Forward(reason);
             }
-            if flight.is_none() && is_shareable && may_wait {
-                match self.policy.cache.flights.join(slot, &place.stamp, self.trail(), now) {
-                    Role::Waiter(waiter) => return Decision::Join(waiter, reason),
+            if leader.is_none() && is_shareable && may_wait {
+                match self.policy.cache.fetches.join(slot, &source.generation, self.span(), now) {
+                    FetchRole::Waiter(waiter) => return CacheDecision::Join(waiter, reason),
                     // Another worker's fetch may have ended since the look, so look once more.
-                    Role::Leader(own) => {
-                        flight = Some(own);
+                    FetchRole::Leader(own) => {
+                        leader = Some(own);
                         continue;
                     }
-                    Role::Alone => {}
+                    FetchRole::Alone => {}
                 }
             }
-            return Decision::Fetch(self.fetch(slot, place, found, flight), reason);
+            return CacheDecision::Fetch(self.fetch(slot, source, found, leader), reason);
         }
     }
 
@@ -164,7 +165,8 @@ impl Lookup {
         let cache = &self.policy.cache;
         match cache.store.find(self.key.digest, self.vary.as_deref(), self.request.headers(), now) {
             (slot, Found::Entry(entry))
-                if entry.is_retired() || !cache.changes.is_current(&entry.place.stamp) =>
+                if entry.is_retired()
+                    || !cache.generations.is_current(&entry.source.generation) =>
             {
                 (slot, Found::Nothing)
             }
@@ -173,53 +175,60 @@ impl Lookup {
     }
 
     fn may_serve(&self, entry: &Entry, now: Instant) -> Option<Freshness> {
-        Some(entry.freshness(&self.wish, now)).filter(|freshness| freshness.is_servable())
+        Some(entry.freshness(&self.wants, now)).filter(|freshness| freshness.is_servable())
     }
 
-    fn hit(&self, slot: Digest, entry: Arc<Entry>, freshness: Freshness, now: Instant) -> Decision {
+    fn hit(
+        &self,
+        slot: Digest,
+        entry: Arc<Entry>,
+        freshness: Freshness,
+        now: Instant,
+    ) -> CacheDecision {
         let (is_hot, is_stale) = (entry.count_hit(), freshness == Freshness::Revalidate);
         let is_due = (is_stale || (freshness == Freshness::Aging && is_hot))
-            && !self.wish.says(|said| said.only_if_cached)
+            && !self.wants.says(|said| said.only_if_cached)
             && entry.claim_refresh(now);
         let refresh = is_due.then(|| self.refresh(slot, &entry, now)).flatten();
-        Decision::Hit(Hit { entry, is_stale, at: now, refresh })
+        CacheDecision::Hit(Hit { entry, is_stale, at: now, refresh })
     }
 
     /// `None` if the answer is being fetched already.
     fn refresh(&self, slot: Digest, entry: &Arc<Entry>, now: Instant) -> Option<Box<Fetch>> {
-        let place = self.policy.place(self.request.uri());
-        let Role::Leader(flight) = self.policy.cache.flights.join(slot, &place.stamp, None, now)
+        let source = self.policy.source(self.request.uri());
+        let FetchRole::Leader(leader) =
+            self.policy.cache.fetches.join(slot, &source.generation, None, now)
         else {
             return None;
         };
-        Some(self.fetch(slot, place, Found::Entry(Arc::clone(entry)), Some(flight)))
+        Some(self.fetch(slot, source, Found::Entry(Arc::clone(entry)), Some(leader)))
     }
 
     /// Whether the request itself asks for all that `entry` holds, and for no more.
     pub fn asks_for_all_of(&self, entry: &Entry) -> bool {
         self.request.method() != Method::HEAD
-            && (!self.wish.has_range || entry.stored.status == StatusCode::PARTIAL_CONTENT)
+            && (!self.wants.has_range || entry.stored.status == StatusCode::PARTIAL_CONTENT)
     }
 
     /// A span is linked only to a fetch that it really waits for.
-    fn trail(&self) -> Option<&Arc<crate::http::Trail>> {
-        self.request.trail().filter(|_| !self.policy.is_observed)
+    fn span(&self) -> Option<&Arc<crate::http::SpanHandle>> {
+        self.request.span().filter(|_| !self.policy.is_observed)
     }
 
     fn fetch(
         &self,
         slot: Digest,
-        place: Place,
+        source: EntrySource,
         found: Found,
-        flight: Option<Flight>,
+        leader: Option<FetchLeader>,
     ) -> Box<Fetch> {
         Box::new(Fetch {
             policy: Arc::clone(&self.policy),
             key: self.key,
             slot,
-            place,
+            source,
             found,
-            flight,
+            leader,
         })
     }
 }

@@ -1,36 +1,34 @@
 //! The near cache: remembers answers, and makes one fetch for callers who ask at the same time.
 
 mod answer;
-mod changes;
+mod coalesce;
 mod enforce;
 mod entry;
-mod feed;
 mod fetch;
-mod flight;
-pub mod invalidate;
+mod first_caller;
+mod generations;
+pub mod invalidation;
 mod language;
 mod lifetime;
-mod listener;
 pub mod lookup;
-mod news;
 mod observe;
 mod policy;
 mod purge;
+mod request;
 mod revalidate;
 mod rules;
 mod status;
 mod store;
 #[cfg(test)]
 mod tests;
-mod wish;
 
 use std::sync::Arc;
 
-use self::changes::Changes;
-use self::flight::Flights;
-pub use self::listener::{Interest, listen};
-pub use self::news::Announcer;
-pub use self::policy::Policy;
+use self::coalesce::SharedFetches;
+use self::generations::Generations;
+pub use self::invalidation::publish::Publisher;
+pub use self::invalidation::subscribe::{Subscriptions, subscribe};
+pub use self::policy::CachePolicy;
 pub use self::purge::{Selection, Targets};
 use self::store::Store;
 use crate::config;
@@ -39,10 +37,10 @@ use crate::telemetry::METRICS;
 pub struct Cache {
     store: Store,
     max_entry: usize,
-    changes: Arc<Changes>,
-    flights: Arc<Flights>,
+    generations: Arc<Generations>,
+    fetches: Arc<SharedFetches>,
     /// Set when other sidecars are told of writes and purges.
-    announcer: Option<Arc<Announcer>>,
+    publisher: Option<Arc<Publisher>>,
 }
 
 impl Cache {
@@ -51,18 +49,18 @@ impl Cache {
         Self {
             store: Store::new(config.max_size.0, previous.map(|old| &old.store)),
             max_entry: config.max_entry.min(config.max_size).bytes(),
-            changes: previous.map(|old| Arc::clone(&old.changes)).unwrap_or_default(),
-            flights: previous.map(|old| Arc::clone(&old.flights)).unwrap_or_default(),
-            announcer: None,
+            generations: previous.map(|old| Arc::clone(&old.generations)).unwrap_or_default(),
+            fetches: previous.map(|old| Arc::clone(&old.fetches)).unwrap_or_default(),
+            publisher: None,
         }
     }
 
-    pub fn announcing_to(self, announcer: Option<Arc<Announcer>>) -> Self {
-        Self { announcer, ..self }
+    pub fn publishing_to(self, publisher: Option<Arc<Publisher>>) -> Self {
+        Self { publisher, ..self }
     }
 
-    pub fn announcer(&self) -> Option<&Announcer> {
-        self.announcer.as_deref()
+    pub fn publisher(&self) -> Option<&Publisher> {
+        self.publisher.as_deref()
     }
 
     /// Frees what has expired, and brings the gauges up to date.

@@ -10,34 +10,34 @@ use http::{HeaderMap, StatusCode};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 
-use super::Policy;
+use super::CachePolicy;
+use super::coalesce::{FetchOutcome, FetchWaiter};
 use super::entry::Entry;
 use super::fetch::Fetch;
-use super::flight::{Landing, Waiter};
-use super::lookup::{Decision, Lookup};
+use super::lookup::{CacheDecision, CacheLookup};
 use crate::http::{Fingerprint, Outcome, Remedy, Stage};
 
 /// How long after its own answer a request is still counted if the fetch that it joined ends.
 const MAX_LAG: Duration = Duration::from_secs(1);
 
-impl Lookup {
-    pub async fn observe(self, decision: Decision, next: impl Stage) -> Outcome {
+impl CacheLookup {
+    pub async fn observe(self, decision: CacheDecision, next: impl Stage) -> Outcome {
         let is_comparable =
-            matches!(&decision, Decision::Hit(hit) if self.asks_for_all_of(&hit.entry));
+            matches!(&decision, CacheDecision::Hit(hit) if self.asks_for_all_of(&hit.entry));
         let Self { policy, mut request, .. } = self;
         // The stages below see what they would see under `enforce`.
         request.hints_mut().is_spared = match &decision {
-            Decision::Hit(hit) => hit.refresh.is_none(),
-            Decision::Join(..) | Decision::Refuse => true,
-            Decision::Fetch(..) | Decision::Forward(_) => false,
+            CacheDecision::Hit(hit) => hit.refresh.is_none(),
+            CacheDecision::Join(..) | CacheDecision::Refuse => true,
+            CacheDecision::Fetch(..) | CacheDecision::Forward(_) => false,
         };
-        if !matches!(decision, Decision::Forward(_)) {
+        if !matches!(decision, CacheDecision::Forward(_)) {
             request.detach();
         }
         let (asked, sent) = (request.headers().clone(), Instant::now());
         let mut outcome = next.send(request).await;
         match decision {
-            Decision::Hit(hit) => {
+            CacheDecision::Hit(hit) => {
                 let remedy = if hit.is_stale { Remedy::Stale } else { Remedy::Cache };
                 let expected = fingerprint(&hit.entry).filter(|_| is_comparable);
                 policy.calls.compare(remedy, expected, &mut outcome);
@@ -45,28 +45,28 @@ impl Lookup {
                     refresh.observe(asked, sent, &mut outcome);
                 }
             }
-            Decision::Join(waiter, _) => {
+            CacheDecision::Join(waiter, _) => {
                 let (sender, real) = oneshot::channel();
                 Fingerprint::of_outcome(&mut outcome, move |own| _ = sender.send(own));
                 tokio::task::spawn_local(count_joined(policy, waiter, asked, real));
             }
-            Decision::Fetch(fetch, _) => fetch.observe(asked, sent, &mut outcome),
-            Decision::Forward(_) | Decision::Refuse => {}
+            CacheDecision::Fetch(fetch, _) => fetch.observe(asked, sent, &mut outcome),
+            CacheDecision::Forward(_) | CacheDecision::Refuse => {}
         }
         outcome
     }
 }
 
 async fn count_joined(
-    policy: Arc<Policy>,
-    waiter: Waiter,
+    policy: Arc<CachePolicy>,
+    waiter: FetchWaiter,
     asked: HeaderMap,
     real: oneshot::Receiver<Option<Fingerprint>>,
 ) {
     let real = real.await.ok().flatten();
-    let expected = match timeout(MAX_LAG, waiter.landing(policy.timeout)).await {
-        Ok(Landing::Shared(entry)) if entry.variant.fits(&asked) => fingerprint(&entry),
-        Ok(Landing::Failed(_)) => None,
+    let expected = match timeout(MAX_LAG, waiter.outcome(policy.timeout)).await {
+        Ok(FetchOutcome::Shared(entry)) if entry.variant.fits(&asked) => fingerprint(&entry),
+        Ok(FetchOutcome::Failed(_)) => None,
         _ => return,
     };
     let is_same = expected.zip(real).map(|(expected, real)| expected == real);
@@ -78,7 +78,7 @@ impl Fetch {
     fn observe(mut self: Box<Self>, asked: HeaderMap, sent: Instant, outcome: &mut Outcome) {
         let response = match outcome {
             Ok(response) => response,
-            Err(problem) => return self.land(Landing::Failed(problem.clone())),
+            Err(problem) => return self.finish(FetchOutcome::Failed(problem.clone())),
         };
         let (mut head, body) = std::mem::take(response).into_parts();
         *response = http::Response::from_parts(head.clone(), body);
@@ -91,7 +91,7 @@ impl Fetch {
         Fingerprint::take(response, self.policy.cache.max_entry, move |taken| {
             let Some(Fingerprint(taken)) = taken else { return self.give_up_sharing(head.status) };
             let body = if is_body_known { &taken.to_be_bytes()[..] } else { &[] };
-            let entry = Arc::new(Entry::new(self.place.clone(), head, body, reuse));
+            let entry = Arc::new(Entry::new(self.source.clone(), head, body, reuse));
             self.complete(&asked, &entry);
         });
     }

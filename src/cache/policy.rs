@@ -7,13 +7,13 @@ use http::Uri;
 use tokio::time::Instant;
 
 use super::Cache;
-use super::entry::Place;
-use super::status::Status;
+use super::entry::EntrySource;
+use super::status::CacheStatus;
 use crate::config::{Mode, Route, RouteCache};
 use crate::http::{Digest, Key, Outcome};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
-pub struct Policy {
+pub struct CachePolicy {
     pub(super) cache: Arc<Cache>,
     pub(super) is_observed: bool,
     pub(super) service: Arc<str>,
@@ -23,12 +23,12 @@ pub struct Policy {
     pub(super) is_batched: bool,
     /// Mixed into every key, so that entries made under other settings are never found.
     salt: Digest,
-    counts: [Arc<Counter>; Status::RESULTS.len()],
+    counts: [Arc<Counter>; CacheStatus::RESULTS.len()],
     pub(super) refreshes: Arc<Counter>,
     pub(super) calls: Arc<CallMeter>,
 }
 
-impl Policy {
+impl CachePolicy {
     /// `unchanged` is the policy whose entries this one may go on using.
     pub fn new(
         cache: &Arc<Cache>,
@@ -53,7 +53,7 @@ impl Policy {
             timeout,
             is_batched: route.batch.is_some(),
             salt: unchanged.map_or_else(|| Digest(rand::random()), |old| old.salt),
-            counts: Status::RESULTS.map(count),
+            counts: CacheStatus::RESULTS.map(count),
             calls: Arc::clone(calls),
             refreshes: METRICS.cache_refreshes.series(&labels),
         }
@@ -63,17 +63,17 @@ impl Policy {
         Key { digest: key.digest.and(self.salt), ..key }
     }
 
-    pub(super) fn place(&self, uri: &Uri) -> Place {
-        Place {
+    pub(super) fn source(&self, uri: &Uri) -> EntrySource {
+        EntrySource {
             service: Arc::clone(&self.service),
             target: uri.path_and_query().map_or("", |target| target.as_str()).into(),
             asked: Instant::now(),
-            stamp: self.cache.changes.stamp(&self.service, uri.path()),
+            generation: self.cache.generations.generation(&self.service, uri.path()),
         }
     }
 
     /// Says what the cache did, to the caller and in the metrics.
-    pub(super) fn report(&self, status: Status, mut outcome: Outcome) -> Outcome {
+    pub(super) fn report(&self, status: CacheStatus, mut outcome: Outcome) -> Outcome {
         self.counts[status.result()].inc();
         if let Ok(response) = &mut outcome {
             status.add_to(response);

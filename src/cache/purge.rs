@@ -34,14 +34,14 @@ pub enum Targets {
 impl Cache {
     /// Says how many answers it removed. No fetch that is in flight will be stored.
     pub fn purge(&self, selection: &Selection) -> usize {
-        if let Some(announcer) = &self.announcer {
-            announcer.purge(selection.clone());
+        if let Some(publisher) = &self.publisher {
+            publisher.purge(selection.clone());
         }
         self.remove(selection)
     }
 
     pub(super) fn remove(&self, selection: &Selection) -> usize {
-        self.changes.count_purge();
+        self.generations.count_purge();
         let removed = self.store.remove_where(|entry| selection.selects(entry));
         // One answer can be in two slots.
         removed.iter().map(Arc::as_ptr).collect::<HashSet<_>>().len()
@@ -52,11 +52,11 @@ impl Selection {
     fn selects(&self, entry: &Entry) -> bool {
         let is_target = match &self.targets {
             Targets::All => true,
-            Targets::Exactly(target) => *entry.place.target == **target,
-            Targets::StartingWith(prefix) => entry.place.target.starts_with(prefix),
+            Targets::Exactly(target) => *entry.source.target == **target,
+            Targets::StartingWith(prefix) => entry.source.target.starts_with(prefix),
         };
         is_target
-            && self.service.as_deref().is_none_or(|service| *entry.place.service == *service)
+            && self.service.as_deref().is_none_or(|service| *entry.source.service == *service)
             && self.tag.as_deref().is_none_or(|tag| has_tag(entry, tag))
     }
 }

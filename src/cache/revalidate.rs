@@ -8,12 +8,12 @@ use http::header::{
     LAST_MODIFIED, TRANSFER_ENCODING,
 };
 
-use crate::http::{Response, Stored, fields};
+use crate::http::{Response, StoredResponse, fields};
 
 /// An answer for the store must be whole, whatever its first caller already has.
-pub fn replace_conditions(request: &mut HeaderMap, stored: Option<&Stored>) {
+pub fn replace_conditions(request: &mut HeaderMap, stored: Option<&StoredResponse>) {
     fields::remove_where(request, |name| matches!(*name, IF_NONE_MATCH | IF_MODIFIED_SINCE));
-    let stored = stored.map(Stored::headers).unwrap_or_default();
+    let stored = stored.map(StoredResponse::headers).unwrap_or_default();
     if let Some(tag) = stored.get(ETAG) {
         request.insert(IF_NONE_MATCH, tag.clone());
     } else if let Some(date) = stored.get(LAST_MODIFIED) {
@@ -22,9 +22,9 @@ pub fn replace_conditions(request: &mut HeaderMap, stored: Option<&Stored>) {
 }
 
 /// The response that the origin would have sent in full (RFC 9111 section 3.2).
-pub fn renewed(stored: &Arc<Stored>, not_modified: &HeaderMap) -> Response {
+pub fn renewed(stored: &Arc<StoredResponse>, not_modified: &HeaderMap) -> Response {
     let mut response = stored.respond();
-    Stored::unpack(&mut response);
+    StoredResponse::unpack(&mut response);
     let headers = response.headers_mut();
     // An old date would make the renewed answer look old.
     fields::remove_where(headers, |name| name == DATE && !not_modified.contains_key(DATE));

@@ -7,7 +7,7 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::Instant;
 
 use super::lifetime::Lifetime;
-use crate::config::{RouteCache, Span};
+use crate::config::{HumanDuration, RouteCache};
 use crate::http::directives::{self, Directives, FOR_EVER};
 use crate::http::{Key, ResponseClass, Variant, fields, reuse};
 
@@ -15,7 +15,7 @@ const DEFAULT_JITTER_PERCENT: u8 = 10;
 const LONGEST_GUESS: Duration = Duration::from_hours(24);
 
 /// A request and the head of its response.
-pub struct Exchange<'a> {
+pub struct OriginExchange<'a> {
     pub key: Key,
     pub request: &'a HeaderMap,
     pub status: StatusCode,
@@ -45,14 +45,14 @@ pub fn supersedes(status: StatusCode) -> bool {
     matches!(status.as_u16(), 200..=303 | 305..=399 | 401 | 403 | 404 | 410)
 }
 
-impl Exchange<'_> {
+impl OriginExchange<'_> {
     pub fn reuse(&self, config: &RouteCache) -> Option<Reuse> {
         let variant = reuse::variant(self.key, self.request, self.response)?;
         if self.status == StatusCode::PARTIAL_CONTENT && !self.request.contains_key(RANGE) {
             return None;
         }
         let mut lifetime = match config.ttl {
-            Some(Span(ttl)) => self.by_route(config, ttl)?,
+            Some(HumanDuration(ttl)) => self.by_route(config, ttl)?,
             None => self.by_origin(config)?,
         };
         // Asking again at once after a failure would only multiply the trouble.
@@ -127,7 +127,7 @@ impl Exchange<'_> {
         // `s-maxage` forbids stale answers too, unless the origin itself allows them beside it.
         let may_be_made_stale =
             may_be_stale && s_maxage.is_none() && !self.status.is_server_error();
-        let grace = |configured: Option<Span>, stated: Option<Duration>| {
+        let grace = |configured: Option<HumanDuration>, stated: Option<Duration>| {
             let configured = window(configured).filter(|own| may_be_made_stale || own.is_zero());
             configured.or(stated.filter(|_| may_be_stale)).unwrap_or_default()
         };
@@ -168,6 +168,6 @@ pub fn stated_age(response: &HeaderMap) -> Option<Duration> {
     directives::seconds(response.get(AGE)?.as_bytes())
 }
 
-fn window(configured: Option<Span>) -> Option<Duration> {
+fn window(configured: Option<HumanDuration>) -> Option<Duration> {
     configured.map(|span| span.0)
 }

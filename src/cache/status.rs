@@ -7,7 +7,7 @@ use crate::http::fields::CACHE_STATUS;
 use crate::http::reuse::Stale;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Status {
+pub enum CacheStatus {
     Hit,
     /// Given after its expiry, without waiting for the origin.
     StaleHit,
@@ -36,7 +36,7 @@ pub struct Fetched {
     pub is_stored: bool,
 }
 
-impl Status {
+impl CacheStatus {
     /// The values of the metric's `result` label.
     pub const RESULTS: [&str; 6] = ["hit", "stale", "coalesced", "revalidated", "miss", "bypass"];
 

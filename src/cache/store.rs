@@ -110,7 +110,7 @@ impl Store {
     /// Whether the slot has heard from a request that was sent after `asked`.
     pub fn knows_better(&self, slot: Digest, asked: Instant) -> bool {
         match self.0.get(&slot) {
-            Some(Slot::Entry(entry)) => entry.place.asked > asked,
+            Some(Slot::Entry(entry)) => entry.source.asked > asked,
             Some(Slot::Empty { asked: other, .. }) => other > asked,
             Some(Slot::Varies { .. }) | None => false,
         }
@@ -156,7 +156,7 @@ impl Slot {
         SLOT_OVERHEAD
             + match self {
                 Self::Entry(entry) => {
-                    entry.stored.size() + entry.place.target.len() + of_names(&entry.variant.names)
+                    entry.stored.size() + entry.source.target.len() + of_names(&entry.variant.names)
                 }
                 Self::Varies { names, .. } => of_names(names),
                 Self::Empty { .. } => 0,

@@ -14,7 +14,7 @@ use tower::BoxError;
 
 use crate::config::{Jwks, Jwt, Url};
 use crate::http::remote::{OWN_USER_AGENT, Remote, RemoteConnector};
-use crate::net::Task;
+use crate::net::{Task, spawn_owned};
 use crate::telemetry::METRICS;
 
 const MAX_ANSWER_BYTES: usize = 1 << 20;
@@ -28,8 +28,8 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 /// The longest that a token with an unknown key waits for a fetch.
 const MAX_WAIT: Duration = Duration::from_secs(2);
 
-pub struct Keys {
-    shared: Arc<Shared>,
+pub struct IssuerKeys {
+    shared: Arc<SharedKeys>,
     follower: Option<Task>,
 }
 
@@ -41,16 +41,16 @@ pub struct KeySet {
 }
 
 #[derive(Default)]
-struct Shared {
+struct SharedKeys {
     set: ArcSwap<KeySet>,
     wanted: Notify,
     /// Whether the last fetch failed.
     fetched: watch::Sender<bool>,
 }
 
-impl Keys {
+impl IssuerKeys {
     pub fn new(jwt: &Jwt) -> Self {
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(SharedKeys::default());
         let follower = match &jwt.jwks {
             Jwks::File(file) => {
                 shared.replace(Jwks::keys_in(file.bytes()).unwrap_or_default());
@@ -58,7 +58,7 @@ impl Keys {
             }
             Jwks::Url(url) => {
                 let connector = RemoteConnector::for_url(url, jwt.ca.clone(), None);
-                Some(Task::spawn(follow(
+                Some(spawn_owned(follow(
                     Arc::clone(&shared),
                     url.clone(),
                     connector,
@@ -87,7 +87,7 @@ impl Keys {
     }
 }
 
-impl Shared {
+impl SharedKeys {
     fn replace(&self, keys: Vec<Jwk>) {
         if self.set.load().keys != keys {
             self.set.store(Arc::new(KeySet { edition: rand::random(), keys }));
@@ -95,7 +95,7 @@ impl Shared {
     }
 }
 
-async fn follow(shared: Arc<Shared>, url: Url, connector: RemoteConnector, every: Duration) {
+async fn follow(shared: Arc<SharedKeys>, url: Url, connector: RemoteConnector, every: Duration) {
     let count = |result| METRICS.jwks_fetches.series(&[("result", result)]);
     let (succeeded, failed) = (count("ok"), count("failed"));
     let mut backoff = BACKOFF.build();

@@ -14,14 +14,15 @@ use http::{HeaderName, Version};
 use http_body_util::BodyExt;
 use tower::service_fn;
 
-use self::token::Tokens;
-use crate::config::{self, Mode, Peers, Source};
+use self::token::JwtVerifier;
+use crate::config::{self, Mode, Source};
 use crate::http::{Body, Caller, Direction, Outcome, Problem, Request, Stage, fields};
+use crate::route::Peers;
 
-pub struct Identifier {
+pub struct CallerResolver {
     config: config::Caller,
     headers: Vec<HeaderName>,
-    tokens: Option<Tokens>,
+    tokens: Option<JwtVerifier>,
 }
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -29,13 +30,13 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(mut request: Request, next: impl Stage) -> Outcome {
-    if let Some(identifier) = request.policy::<Identifier>() {
-        identifier.identify(&mut request).await?;
+    if let Some(resolver) = request.policy::<CallerResolver>() {
+        resolver.identify(&mut request).await?;
     }
     next.send(request).await
 }
 
-impl Identifier {
+impl CallerResolver {
     /// Whether the config gives any way to name a caller.
     pub fn is_on(&self) -> bool {
         let config::Caller { customer, user, plan, .. } = &self.config;
@@ -52,7 +53,7 @@ impl Identifier {
         Arc::new(Self {
             config: config.clone(),
             headers: parts.iter().flat_map(|sources| Source::headers(sources)).collect(),
-            tokens: config.jwt.as_ref().map(|jwt| Tokens::new(jwt, config, old_tokens)),
+            tokens: config.jwt.as_ref().map(|jwt| JwtVerifier::new(jwt, config, old_tokens)),
         })
     }
 

@@ -4,17 +4,18 @@ use http::HeaderName;
 use tower::service_fn;
 
 use super::{forwarded, look_alike, remove_trailers};
-use crate::config::{Config, Peers};
+use crate::config::Config;
 use crate::http::fields::{self, NEARSIDE_PEER};
 use crate::http::{Outcome, Request, Stage};
+use crate::route::Peers;
 
-pub struct Policy {
+pub struct PeerPolicy {
     /// The proxies whose `X-Forwarded-For` is believed.
     proxies: Vec<Peers>,
     has_tls: bool,
 }
 
-impl Policy {
+impl PeerPolicy {
     pub fn new(config: &Config) -> Self {
         Self { proxies: config.caller.trust.forwarded_for.to_vec(), has_tls: config.tls.is_some() }
     }
@@ -25,7 +26,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(mut request: Request, next: impl Stage) -> Outcome {
-    let policy = request.route().policy::<Policy>();
+    let policy = request.route().policy::<PeerPolicy>();
     let has_tls = policy.is_some_and(|own| own.has_tls);
     request.hints_mut().client =
         policy.map(|own| forwarded::client(request.headers(), request.peer(), &own.proxies));

@@ -10,11 +10,12 @@ use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{DecodingKey, Header, Validation};
 use serde_json::Value;
 
-use super::keys::{KeySet, Keys};
+use super::keys::{IssuerKeys, KeySet};
 use super::{signature, source};
-use crate::config::{self, FieldName, Jwt, Readings, Source};
+use crate::config::{self, FieldName, Jwt, Source};
 use crate::http::Direction;
 use crate::http::{Problem, Request};
+use crate::route::PathReadings;
 use crate::telemetry::{Counter, METRICS};
 
 const MAX_TOKEN_BYTES: usize = 16 << 10;
@@ -23,15 +24,15 @@ const MAX_REMEMBERED_BYTES: u64 = 32 << 20;
 const OVERHEAD: usize = 400;
 const FORGET_AFTER: Duration = Duration::from_mins(10);
 
-pub struct Tokens {
+pub struct JwtVerifier {
     config: Jwt,
     places: Vec<Source>,
     claims: Vec<Arc<str>>,
-    keys: Arc<Keys>,
+    keys: Arc<IssuerKeys>,
     /// By digest, so that memory holds no token that could be used again.
     verified: moka::sync::Cache<[u8; 32], Arc<Claims>, foldhash::fast::RandomState>,
     checks: Arc<Counter>,
-    flaws: [(Problem, Arc<Counter>); Flaw::ALL.len()],
+    flaws: [(Problem, Arc<Counter>); TokenError::ALL.len()],
 }
 
 pub struct Claims {
@@ -44,9 +45,9 @@ pub struct Claims {
 macro_rules! flaws {
     ($($variant:ident = $label:literal, $detail:literal;)*) => {
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-        enum Flaw { $($variant),* }
+        enum TokenError { $($variant),* }
 
-        impl Flaw {
+        impl TokenError {
             const ALL: [(Self, &str, &str); [$($label),*].len()] = [$((Self::$variant, $label, $detail)),*];
         }
     };
@@ -65,7 +66,7 @@ flaws! {
     Early = "not_yet_valid", "the token is not valid yet";
 }
 
-impl Tokens {
+impl JwtVerifier {
     pub fn new(jwt: &Jwt, caller: &config::Caller, previous: Option<&Self>) -> Self {
         signature::install();
         let same_keys = previous.filter(|old| {
@@ -78,14 +79,15 @@ impl Tokens {
             config: jwt.clone(),
             places: if jwt.from.is_empty() { vec![usual] } else { jwt.from.to_vec() },
             claims: sources.filter_map(|source| Some(source.claim.as_deref()?.into())).collect(),
-            keys: same_keys.map_or_else(|| Arc::new(Keys::new(jwt)), |old| Arc::clone(&old.keys)),
+            keys: same_keys
+                .map_or_else(|| Arc::new(IssuerKeys::new(jwt)), |old| Arc::clone(&old.keys)),
             verified: moka::sync::Cache::builder()
                 .max_capacity(MAX_REMEMBERED_BYTES)
                 .weigher(|_, token: &Arc<Claims>| token.weight())
                 .time_to_live(FORGET_AFTER)
                 .build_with_hasher(foldhash::fast::RandomState::default()),
             checks: METRICS.jwt_signature_checks.series(&[]),
-            flaws: Flaw::ALL.map(|(flaw, label, detail)| {
+            flaws: TokenError::ALL.map(|(flaw, label, detail)| {
                 (flaw.refusal(detail), METRICS.jwt_rejections.series(&[("reason", label)]))
             }),
         }
@@ -102,17 +104,19 @@ impl Tokens {
             return Ok(found.and_then(|token| self.judge(&token.ok()?).ok()));
         }
         let token = found.transpose()?;
-        let mut verdict = token.as_ref().map_or(Err(Flaw::Missing), |token| self.judge(token));
-        if let (Err(Flaw::UnknownKey | Flaw::NoKeys), Some(token)) = (&verdict, &token) {
+        let mut verdict =
+            token.as_ref().map_or(Err(TokenError::Missing), |token| self.judge(token));
+        if let (Err(TokenError::UnknownKey | TokenError::NoKeys), Some(token)) = (&verdict, &token)
+        {
             Box::pin(self.keys.look_for_new()).await;
             verdict = self.judge(token);
         }
         verdict.map(Some).or_else(|flaw| {
             let (refusal, count) = &self.flaws[flaw as usize];
             let is_required = self.config.required
-                && !Readings::of(request.method(), request.uri().path())
+                && !PathReadings::of(request.method(), request.uri().path())
                     .is_surely(&self.config.except);
-            if is_required || flaw != Flaw::Missing {
+            if is_required || flaw != TokenError::Missing {
                 count.inc();
             }
             if is_required { Err(refusal.clone()) } else { Ok(None) }
@@ -135,10 +139,10 @@ impl Tokens {
             .find(|value| !value.as_ref().is_ok_and(|value| without_scheme(value).contains(&b' ')))
     }
 
-    fn judge(&self, value: &HeaderValue) -> Result<Arc<Claims>, Flaw> {
+    fn judge(&self, value: &HeaderValue) -> Result<Arc<Claims>, TokenError> {
         let token = without_scheme(value);
         if token.len() > MAX_TOKEN_BYTES {
-            return Err(Flaw::Malformed);
+            return Err(TokenError::Malformed);
         }
         let (digest, keys) = (*blake3::hash(token).as_bytes(), self.keys.current());
         let known = self.verified.get(&digest).filter(|known| known.edition == keys.edition);
@@ -153,20 +157,21 @@ impl Tokens {
     }
 
     /// Everything but the time, which changes.
-    fn check(&self, token: &[u8], set: &KeySet) -> Result<Claims, Flaw> {
-        let header = jsonwebtoken::decode_header(token).map_err(|_| Flaw::Malformed)?;
+    fn check(&self, token: &[u8], set: &KeySet) -> Result<Claims, TokenError> {
+        let header = jsonwebtoken::decode_header(token).map_err(|_| TokenError::Malformed)?;
         // RFC 7515: an extension that is not understood makes a token invalid.
         if header.crit.is_some() {
-            return Err(Flaw::Malformed);
+            return Err(TokenError::Malformed);
         }
         let algorithm = serde_json::to_value(header.alg).and_then(serde_json::from_value);
         let is_allowed =
             |one| self.config.algorithms.as_ref().is_none_or(|allowed| allowed.contains(&one));
         if !algorithm.is_ok_and(is_allowed) {
-            return Err(Flaw::Algorithm);
+            return Err(TokenError::Algorithm);
         }
         let validation = self.validation(&header);
-        let mut flaw = if set.keys.is_empty() { Flaw::NoKeys } else { Flaw::UnknownKey };
+        let mut flaw =
+            if set.keys.is_empty() { TokenError::NoKeys } else { TokenError::UnknownKey };
         for key in set.keys.iter().filter_map(|key| usable(key, &header)) {
             self.checks.inc();
             let error = match jsonwebtoken::decode::<Value>(token, &key, &validation) {
@@ -174,13 +179,15 @@ impl Tokens {
                 Err(error) => error,
             };
             flaw = match error.kind() {
-                ErrorKind::InvalidSignature => Flaw::Signature,
-                ErrorKind::InvalidIssuer => return Err(Flaw::Issuer),
-                ErrorKind::MissingRequiredClaim(name) if name == "iss" => return Err(Flaw::Issuer),
-                ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_) => {
-                    return Err(Flaw::Audience);
+                ErrorKind::InvalidSignature => TokenError::Signature,
+                ErrorKind::InvalidIssuer => return Err(TokenError::Issuer),
+                ErrorKind::MissingRequiredClaim(name) if name == "iss" => {
+                    return Err(TokenError::Issuer);
                 }
-                _ => return Err(Flaw::Malformed),
+                ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_) => {
+                    return Err(TokenError::Audience);
+                }
+                _ => return Err(TokenError::Malformed),
             };
         }
         Err(flaw)
@@ -199,10 +206,10 @@ impl Tokens {
         validation
     }
 
-    fn remember(&self, claims: &Value, edition: u64) -> Result<Claims, Flaw> {
+    fn remember(&self, claims: &Value, edition: u64) -> Result<Claims, TokenError> {
         let leeway = self.config.leeway.0.as_secs_f64();
         let starts = claims.get("nbf").map_or(Some(0.0), Value::as_f64);
-        let (starts, ends) = starts.zip(claims["exp"].as_f64()).ok_or(Flaw::Malformed)?;
+        let (starts, ends) = starts.zip(claims["exp"].as_f64()).ok_or(TokenError::Malformed)?;
         Ok(Claims { edition, valid: starts - leeway..ends + leeway, values: self.named_in(claims) })
     }
 
@@ -240,10 +247,10 @@ impl Claims {
         self.values.iter().find(|(own, _)| **own == *name).map(|(_, value)| value.clone())
     }
 
-    fn at(&self, now: SystemTime) -> Result<(), Flaw> {
+    fn at(&self, now: SystemTime) -> Result<(), TokenError> {
         match now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64() {
-            now if now >= self.valid.end => Err(Flaw::Expired),
-            now if now < self.valid.start => Err(Flaw::Early),
+            now if now >= self.valid.end => Err(TokenError::Expired),
+            now if now < self.valid.start => Err(TokenError::Early),
             _ => Ok(()),
         }
     }
@@ -255,7 +262,7 @@ impl Claims {
     }
 }
 
-impl Flaw {
+impl TokenError {
     fn refusal(self, detail: &str) -> Problem {
         let challenge = match self {
             // The token may well be good, and a 401 would make its owner log in again.
@@ -279,7 +286,7 @@ mod tests {
         let at = |seconds| token.at(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
         assert_eq!(
             [99, 100, 199, 200].map(at),
-            [Err(Flaw::Early), Ok(()), Ok(()), Err(Flaw::Expired)]
+            [Err(TokenError::Early), Ok(()), Ok(()), Err(TokenError::Expired)]
         );
     }
 }

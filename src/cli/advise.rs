@@ -4,8 +4,9 @@ use clap::Args;
 
 use super::Done;
 use crate::admin::{Advice, client};
-use crate::config::{self, Address};
+use crate::config;
 use crate::net;
+use crate::route::Address;
 
 /// Print a config from what sidecars have seen in observe mode
 #[derive(Args)]
@@ -13,7 +14,7 @@ use crate::net;
   nearside advise > advice.yaml
   nearside advise --admin 127.0.0.1:7001 --admin 127.0.0.1:7002
   kubectl exec POD -c nearside -- nearside advise --kubernetes")]
-pub struct Advise {
+pub struct AdviseCommand {
     /// A sidecar's admin port. With several, it finds lookups that one request repeats across them
     #[arg(long, value_name = "ADDR", default_values_t = [Address::Ip(config::DEFAULT_ADMIN.0)])]
     admin: Vec<Address>,
@@ -22,7 +23,7 @@ pub struct Advise {
     kubernetes: bool,
 }
 
-impl Advise {
+impl AdviseCommand {
     pub fn execute(mut self) -> Done {
         let mut seen = std::collections::HashSet::new();
         self.admin.retain(|admin| seen.insert(admin.clone()));

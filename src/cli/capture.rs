@@ -9,7 +9,7 @@ use crate::kube::capture::Exclusions;
 /// Redirect a pod's TCP connections to its sidecar; injection runs this in an init container
 #[derive(Args)]
 #[command(after_help = "Examples:\n  nearside capture --print --exclude-outbound-ports 5432")]
-pub struct Capture {
+pub struct CaptureCommand {
     /// Ports of the app that callers reach directly
     #[arg(long, value_name = "PORTS", value_delimiter = ',')]
     exclude_inbound_ports: Vec<u16>,
@@ -24,7 +24,7 @@ pub struct Capture {
     print: bool,
 }
 
-impl Capture {
+impl CaptureCommand {
     pub fn execute(self) -> Done {
         let exclusions = Exclusions {
             inbound_ports: self.exclude_inbound_ports,

@@ -11,14 +11,14 @@ use crate::config;
 #[command(
     after_help = "Examples:\n  nearside check nearside.yaml\n  nearside check deploy/demo/policies.yaml"
 )]
-pub struct Check {
+pub struct CheckCommand {
     file: PathBuf,
     /// Print the config as it was understood, with includes, variables and defaults filled in
     #[arg(long)]
     print: bool,
 }
 
-impl Check {
+impl CheckCommand {
     pub fn execute(self) -> Done {
         if let count @ 1.. = config::check_manifests(&self.file)? {
             return print(format_args!("{} is valid: {count} ServicePolicy", self.file.display()));

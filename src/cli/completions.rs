@@ -8,11 +8,11 @@ use super::{Cli, Done, print};
 #[command(after_help = "Examples:
   nearside completions bash > ~/.local/share/bash-completion/completions/nearside
   nearside completions fish > ~/.config/fish/completions/nearside.fish")]
-pub struct Completions {
+pub struct CompletionsCommand {
     shell: Shell,
 }
 
-impl Completions {
+impl CompletionsCommand {
     pub fn execute(self) -> Done {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "nearside", &mut script);

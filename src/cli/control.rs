@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::Done;
-use crate::kube::control::{self, Settings};
+use crate::kube::control::{self, ControlSettings};
 use crate::net;
 use crate::telemetry::log;
 
@@ -13,15 +13,15 @@ use crate::telemetry::log;
 #[command(
     after_help = "Examples:\n  nearside control --settings /etc/nearside/settings/settings.json"
 )]
-pub struct Control {
+pub struct ControlCommand {
     /// The settings, as the chart writes them
     #[arg(long, value_name = "FILE")]
     settings: PathBuf,
 }
 
-impl Control {
+impl ControlCommand {
     pub fn execute(self) -> Done {
-        let settings = Settings::read(&self.settings)?;
+        let settings = ControlSettings::read(&self.settings)?;
         log::init()?;
         net::allow_many_sockets();
         let runtime = net::runtime()?;

@@ -12,7 +12,7 @@ use crate::{demo, net};
 /// Measure a small system on loopback with and without sidecars, in under a minute
 #[derive(Args)]
 #[command(after_help = "Examples:\n  nearside demo\n  nearside demo --serve --observe")]
-pub struct Demo {
+pub struct DemoCommand {
     /// Leave the system running, and print commands to try on it
     #[arg(long)]
     serve: bool,
@@ -33,7 +33,7 @@ pub struct Demo {
     service: Option<String>,
 }
 
-impl Demo {
+impl DemoCommand {
     pub fn execute(self) -> Done {
         net::allow_many_sockets();
         net::runtime()?.block_on(async {

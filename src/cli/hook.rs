@@ -8,12 +8,12 @@ use crate::net;
 
 /// Run a container's own lifecycle hook, once the sidecar has drained
 #[derive(Args)]
-pub struct Hook {
+pub struct HookCommand {
     /// As injection wrote it
     hook: String,
 }
 
-impl Hook {
+impl HookCommand {
     pub fn execute(self) -> Done {
         let hook: hook::Hook = serde_json::from_str(&self.hook)?;
         net::runtime()?.block_on(hook.run())?;

@@ -17,7 +17,7 @@ const MAX_INPUT_BYTES: u64 = 64 << 20;
   nearside inject app.yaml | kubectl apply -f -
   helm template app ./chart | nearside inject --image example/nearside:1
   nearside inject --remove injected.yaml")]
-pub struct Inject {
+pub struct InjectCommand {
     /// The manifests [default: standard input]
     file: Option<PathBuf>,
     /// Take the sidecar out
@@ -31,7 +31,7 @@ pub struct Inject {
     control_namespace: String,
 }
 
-impl Inject {
+impl InjectCommand {
     pub fn execute(self) -> Done {
         let text = match self.file.filter(|path| path.as_os_str() != "-") {
             Some(path) => config::read_from(File::open(path), MAX_INPUT_BYTES),

@@ -21,7 +21,8 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::config::{self, Address, ConfigError};
+use crate::config::{self, ConfigError};
+use crate::route::Address;
 use crate::telemetry::log;
 
 /// A service mesh sidecar that removes calls.
@@ -34,21 +35,21 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Demo(demo::Demo),
-    Run(run::Run),
-    Check(check::Check),
-    Schema(schema::Schema),
-    Top(top::Top),
-    Advise(advise::Advise),
-    Purge(purge::Purge),
-    Drain(drain::Drain),
-    Inject(inject::Inject),
-    Capture(capture::Capture),
+    Demo(demo::DemoCommand),
+    Run(run::RunCommand),
+    Check(check::CheckCommand),
+    Schema(schema::SchemaCommand),
+    Top(top::TopCommand),
+    Advise(advise::AdviseCommand),
+    Purge(purge::PurgeCommand),
+    Drain(drain::DrainCommand),
+    Inject(inject::InjectCommand),
+    Capture(capture::CaptureCommand),
     #[cfg(feature = "control")]
-    Control(control::Control),
-    Completions(completions::Completions),
+    Control(control::ControlCommand),
+    Completions(completions::CompletionsCommand),
     #[command(hide = true)]
-    Hook(hook::Hook),
+    Hook(hook::HookCommand),
 }
 
 /// For the commands that talk to a running sidecar.
@@ -62,8 +63,8 @@ struct AdminPort {
 /// What shells report for a program that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
-type Done = Result<ExitCode, Failure>;
+type CliError = Box<dyn std::error::Error + Send + Sync>;
+type Done = Result<ExitCode, CliError>;
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let done = match Cli::parse_from(arguments).command {
@@ -99,7 +100,7 @@ fn print(text: impl std::fmt::Display) -> Done {
 }
 
 /// A reader that has seen enough, such as `head`, is no failure.
-fn write(text: &str) -> Result<(), Failure> {
+fn write(text: &str) -> Result<(), CliError> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

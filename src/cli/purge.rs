@@ -14,7 +14,7 @@ use crate::net;
   nearside purge --prefix http://customers/customers/
   nearside purge --service customers --tag customer-42"
 )]
-pub struct Purge {
+pub struct PurgeCommand {
     /// One URL, for every caller, with the service as its host
     #[arg(groups = ["what", "place"])]
     url: Option<String>,
@@ -34,7 +34,7 @@ pub struct Purge {
     port: AdminPort,
 }
 
-impl Purge {
+impl PurgeCommand {
     pub fn execute(self) -> Done {
         let given = [
             ("url", self.url),

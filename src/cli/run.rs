@@ -3,11 +3,12 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use super::{Done, Failure, INTERRUPTED};
-use crate::config::{self, Address, Config, Listen, Otlp, Port, Protocol, Url};
+use super::{CliError, Done, INTERRUPTED};
+use crate::config::{self, Config, Listen, Otlp, Port, Protocol, Url};
 use crate::kube::Agent;
 use crate::net;
-use crate::sidecar::{self, Exit, Reloader, Source};
+use crate::route::Address;
+use crate::sidecar::{self, ConfigSource, Exit, Reloader};
 use crate::telemetry::log;
 
 const DEFAULT_FILE: &str = "nearside.yaml";
@@ -17,7 +18,7 @@ const DEFAULT_FILE: &str = "nearside.yaml";
 #[command(
     after_help = "Examples:\n  nearside run -c nearside.yaml\n  nearside run --app 127.0.0.1:8080"
 )]
-pub struct Run {
+pub struct RunCommand {
     /// The config file, which is reloaded when it changes [default: nearside.yaml]
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["app", "listen", "otlp"])]
     config: Option<PathBuf>,
@@ -35,20 +36,20 @@ pub struct Run {
     pod: bool,
 }
 
-impl Run {
+impl RunCommand {
     pub fn execute(self) -> Done {
         let given = match self.app {
             _ if self.pod => None,
             Some(app) => {
-                Some(Source::Given(in_front_of(app, self.listen, self.otlp)?.into(), None))
+                Some(ConfigSource::Given(in_front_of(app, self.listen, self.otlp)?.into(), None))
             }
             None => Some(from_file(self.config)?),
         };
         log::init()?;
         let runtime = net::runtime()?;
         let exit = runtime.block_on(async {
-            let source = given.map_or_else(|| Agent::start().map(Source::Cluster), Ok)?;
-            Ok::<_, Failure>(sidecar::run(source).await?)
+            let source = given.map_or_else(|| Agent::start().map(ConfigSource::Cluster), Ok)?;
+            Ok::<_, CliError>(sidecar::run(source).await?)
         });
         // The process is ending, and need not wait for tasks to be dropped in turn.
         std::mem::forget(runtime);
@@ -60,14 +61,14 @@ impl Run {
     }
 }
 
-fn in_front_of(app: Address, listen: Listen, otlp: Option<Url>) -> Result<Config, Failure> {
+fn in_front_of(app: Address, listen: Listen, otlp: Option<Url>) -> Result<Config, CliError> {
     let mut config = Config { version: config::VERSION, ..Config::default() };
     config.inbound.ports.0.push(Port { listen, app, protocol: Protocol::Http, timeout: None });
     config.telemetry.otlp = otlp.map(|url| Otlp { endpoint: Some(url), ..Otlp::default() });
     Ok(config::complete(config)?)
 }
 
-fn from_file(path: Option<PathBuf>) -> Result<Source, Failure> {
+fn from_file(path: Option<PathBuf>) -> Result<ConfigSource, CliError> {
     let path = path.or_else(|| Some(PathBuf::from(DEFAULT_FILE)).filter(|path| path.exists()));
     let path = path.ok_or_else(|| {
         format!("there is no {DEFAULT_FILE} here\n  help: give `-c FILE`, or `--app ADDR` to run without one")
@@ -75,5 +76,5 @@ fn from_file(path: Option<PathBuf>) -> Result<Source, Failure> {
     let (config, sources) = config::load(&path);
     // A pipe, such as `-c <(...)`, cannot be read twice.
     let reloader = path.is_file().then(|| Reloader::new(path, sources).into());
-    Ok(Source::Given(config?.into(), reloader))
+    Ok(ConfigSource::Given(config?.into(), reloader))
 }

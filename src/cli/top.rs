@@ -10,7 +10,7 @@ use ratatui::layout::Rect;
 use ratatui::widgets::Widget;
 use tokio::time::Instant;
 
-use super::{AdminPort, Done, Failure, print};
+use super::{AdminPort, CliError, Done, print};
 use crate::admin::{self, Figures, client};
 use crate::net;
 
@@ -22,7 +22,7 @@ const PRINTED_WIDTH: u16 = 110;
 #[command(
     after_help = "Examples:\n  nearside top\n  kubectl exec -it POD -c nearside -- nearside top"
 )]
-pub struct Top {
+pub struct TopCommand {
     /// Print one second's figures and exit, as it does when the output is not a terminal
     #[arg(long)]
     once: bool,
@@ -30,14 +30,14 @@ pub struct Top {
     port: AdminPort,
 }
 
-impl Top {
+impl TopCommand {
     pub fn execute(self) -> Done {
         let runtime = net::runtime()?;
         let look = || Ok(runtime.block_on(client::get::<Figures>(&self.port.admin, "/status"))?);
         let first = look()?;
         if self.once || !io::stdout().is_terminal() {
             std::thread::sleep(EVERY);
-            return print(printed(&admin::Top {
+            return print(printed(&admin::TopView {
                 before: &first,
                 now: &look()?,
                 trouble: None,
@@ -53,13 +53,14 @@ impl Top {
 fn watch(
     terminal: &mut DefaultTerminal,
     first: Figures,
-    look: impl Fn() -> Result<Figures, Failure>,
-) -> Result<(), Failure> {
+    look: impl Fn() -> Result<Figures, CliError>,
+) -> Result<(), CliError> {
     let (mut before, mut now, mut trouble, mut first_row) =
         (Figures::default(), first, None::<String>, 0_usize);
     let mut next_look = Instant::now() + EVERY;
     loop {
-        let top = admin::Top { before: &before, now: &now, trouble: trouble.as_deref(), first_row };
+        let top =
+            admin::TopView { before: &before, now: &now, trouble: trouble.as_deref(), first_row };
         terminal.draw(|frame| frame.render_widget(&top, frame.area()))?;
         if event::poll(next_look.saturating_duration_since(Instant::now()))? {
             let Some(key) = event::read()?.as_key_press_event() else { continue };
@@ -84,7 +85,7 @@ fn watch(
     }
 }
 
-fn printed(top: &admin::Top<'_>) -> String {
+fn printed(top: &admin::TopView<'_>) -> String {
     let mut buffer = Buffer::empty(Rect::new(0, 0, PRINTED_WIDTH, top.height()));
     top.render(buffer.area, &mut buffer);
     let line = |cells: &[ratatui::buffer::Cell]| {

@@ -1,13 +1,13 @@
-//! Where to listen, and where to connect.
+//! How addresses to listen on and to connect to are written.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use super::error::Fault;
 use super::scalar::{not_a, written_as_text};
+use crate::route::Address;
 
 /// An address to listen on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,52 +52,10 @@ impl fmt::Display for Listen {
     }
 }
 
-/// An address to connect to.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Address {
-    Ip(SocketAddr),
-    Name(Arc<str>, u16),
-    Unix(Arc<Path>),
-}
-
 written_as_text!(Address, {
     "type": "string",
     "examples": ["127.0.0.1:8080", "users.prod.svc:80", "unix:/run/app.sock"]
 });
-
-impl Address {
-    /// From the parts of a URL's authority, where an IPv6 address has brackets.
-    pub fn from_host(host: &str, port: u16) -> Option<Self> {
-        let ip = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-            Some(bracketed) => Some(IpAddr::V6(bracketed.parse().ok()?)),
-            None => host.parse().ok().map(IpAddr::V4),
-        };
-        match ip {
-            Some(ip) => Some(Self::Ip((ip, port).into())),
-            None => is_host_name(host).then(|| Self::Name(host.to_ascii_lowercase().into(), port)),
-        }
-    }
-
-    /// A name or an IP address, without brackets.
-    pub fn host(&self) -> Option<String> {
-        match self {
-            Self::Ip(address) => Some(address.ip().to_string()),
-            Self::Name(host, _) => Some(host.trim_end_matches('.').to_owned()),
-            Self::Unix(_) => None,
-        }
-    }
-
-    pub(super) fn resolve_against(&mut self, directory: &Path) {
-        if let Self::Unix(path) = self {
-            *path = directory.join(&path).into();
-        }
-    }
-}
-
-pub(super) fn is_host_name(text: &str) -> bool {
-    (1..=254).contains(&text.len())
-        && text.bytes().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'.' | b'_'))
-}
 
 impl FromStr for Address {
     type Err = Fault;
@@ -122,20 +80,6 @@ impl FromStr for Address {
         Self::from_host(host, port)
             .filter(|_| port != 0)
             .ok_or_else(|| not_a("an address", text, HINT))
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ip(address) => address.fmt(f),
-            Self::Name(host, port) => write!(f, "{host}:{port}"),
-            // Reading takes one `//` for that of a URL.
-            Self::Unix(path) if path.as_os_str().as_encoded_bytes().starts_with(b"//") => {
-                write!(f, "unix://{}", path.display())
-            }
-            Self::Unix(path) => write!(f, "unix:{}", path.display()),
-        }
     }
 }
 

@@ -16,7 +16,7 @@ pub fn settings<T: DeserializeOwned>(document: &Document) -> Result<T, ConfigErr
 }
 
 pub fn from_node<T: DeserializeOwned>(node: &Node) -> Result<T, (Range<usize>, Fault)> {
-    T::deserialize(Reader(node))
+    T::deserialize(NodeReader(node))
         .map_err(|mistake| (mistake.span.unwrap_or_default(), mistake.fault))
 }
 
@@ -72,9 +72,9 @@ pub fn suggest(written: &str, known: &[&str]) -> String {
 }
 
 #[derive(Clone, Copy)]
-struct Reader<'a>(&'a Node);
+struct NodeReader<'a>(&'a Node);
 
-impl<'a> Reader<'a> {
+impl<'a> NodeReader<'a> {
     /// Gives this node's place to a mistake that has none yet, so the innermost place wins.
     fn placed<T>(self, read: impl FnOnce() -> Result<T, Mistake>) -> Result<T, Mistake> {
         read().map_err(|mut mistake| {
@@ -121,11 +121,11 @@ impl<'a> Reader<'a> {
         let kept = pairs
             .iter()
             .filter(|(key, _)| skip.is_empty() || !key.text().is_some_and(|k| k.starts_with(skip)));
-        visitor.visit_map(MapDeserializer::new(kept.map(|(k, v)| (Reader(k), Reader(v)))))
+        visitor.visit_map(MapDeserializer::new(kept.map(|(k, v)| (NodeReader(k), NodeReader(v)))))
     }
 }
 
-impl IntoDeserializer<'_, Mistake> for Reader<'_> {
+impl IntoDeserializer<'_, Mistake> for NodeReader<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -144,7 +144,7 @@ macro_rules! whole_numbers {
     )*};
 }
 
-impl<'de> de::Deserializer<'de> for Reader<'_> {
+impl<'de> de::Deserializer<'de> for NodeReader<'_> {
     type Error = Mistake;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
@@ -198,7 +198,7 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
             Value::Null => &[],
             Value::Text(_) | Value::Literal(_) | Value::Map(_) => std::slice::from_ref(self.0),
         };
-        self.placed(|| visitor.visit_seq(SeqDeserializer::new(items.iter().map(Reader))))
+        self.placed(|| visitor.visit_seq(SeqDeserializer::new(items.iter().map(NodeReader))))
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
@@ -225,7 +225,7 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
             if let Value::Map(pairs) = &self.0.value
                 && let [(key, value)] = &pairs[..]
             {
-                let pair = MapDeserializer::new([(Reader(key), Reader(value))].into_iter());
+                let pair = MapDeserializer::new([(NodeReader(key), NodeReader(value))].into_iter());
                 return visitor.visit_enum(MapAccessDeserializer::new(pair));
             }
             let word = self.text(&format!("one of `{}`", variants.join("`, `")))?;

@@ -15,12 +15,12 @@ const MAX_INCLUDED_FILES: usize = 4096;
 pub struct Sources {
     files: Vec<PathBuf>,
     patterns: Vec<String>,
-    when_read: Stamp,
+    when_read: FilesVersion,
 }
 
 /// Changes when a file does, including by a swap of a symlink on its path.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Stamp(BTreeMap<PathBuf, Option<FileState>>);
+pub struct FilesVersion(BTreeMap<PathBuf, Option<FileState>>);
 
 #[derive(Debug, PartialEq, Eq)]
 struct FileState {
@@ -31,10 +31,10 @@ struct FileState {
 
 impl Sources {
     /// The state of the files now, if it is not the one that was read.
-    pub fn changes(&self) -> Option<Stamp> {
+    pub fn changes(&self) -> Option<FilesVersion> {
         let matched = self.patterns.iter().flat_map(|pattern| matching(pattern));
         let paths = self.files.iter().cloned().chain(matched);
-        let now = Stamp(paths.map(|path| (path.clone(), file_state(&path))).collect());
+        let now = FilesVersion(paths.map(|path| (path.clone(), file_state(&path))).collect());
         (now != self.when_read).then_some(now)
     }
 

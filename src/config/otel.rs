@@ -8,7 +8,7 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 
 use super::error::Fault;
-use super::{Config, Otlp, OtlpProtocol, Ratio, Span, Url};
+use super::{Config, HumanDuration, Otlp, OtlpProtocol, Ratio, Url};
 
 const NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
@@ -170,6 +170,6 @@ fn count(text: &str) -> Result<NonZeroU32, Fault> {
     text.parse().map_err(|_| Fault::new("it is not a whole number from 1", "leave out any unit"))
 }
 
-fn millis(text: &str) -> Result<Span, Fault> {
-    count(text).map(|count| Span(Duration::from_millis(count.get().into())))
+fn millis(text: &str) -> Result<HumanDuration, Fault> {
+    count(text).map(|count| HumanDuration(Duration::from_millis(count.get().into())))
 }

@@ -8,7 +8,8 @@ use serde_json::{Value as Json, json};
 use super::error::Fault;
 use super::json::{self, Variables};
 use super::validate::{self, Violation};
-use super::{Address, Config, Listen, Protocol, otel};
+use super::{Config, Listen, Protocol, otel};
+use crate::route::Address;
 
 /// What the control plane decides, so that the mesh-wide config may not.
 const RESERVED: [&str; 12] = [

@@ -8,10 +8,10 @@ use http::Method;
 
 use super::document::Document;
 use super::{
-    Address, BulkRequest, Config, FieldName, Identity, Jwks, Listen, Pattern, Peers, Percent,
-    Pointer, Policy, Rate, Ratio, Readings, RedisUrl, Size, Span, Timeout, Url, Variables,
-    Wildcard, settings, validate,
+    BulkRequest, Config, FieldName, HumanDuration, Jwks, Listen, Percent, Pointer, Policy, Rate,
+    Ratio, RedisUrl, Size, Timeout, Url, Variables, settings, validate,
 };
+use crate::route::{Address, Identity, PathReadings, Pattern, Peers, Wildcard};
 
 /// What `check --print` shows means the same when it is read again.
 fn survives_printing<T: FromStr + Display + PartialEq + Debug>(text: &str) {
@@ -35,7 +35,7 @@ pub fn config(input: &[u8]) {
         survives_printing::<Rate>,
         survives_printing::<Ratio>,
         survives_printing::<Size>,
-        survives_printing::<Span>,
+        survives_printing::<HumanDuration>,
         survives_printing::<Timeout>,
         survives_printing::<Wildcard>,
     ] {
@@ -69,7 +69,7 @@ pub fn route_pattern(input: &[u8]) {
     };
     survives_printing::<Pattern>(pattern);
     let Ok(pattern) = pattern.parse::<Pattern>() else { return };
-    let (readings, patterns) = (Readings::of(&Method::GET, path), [pattern.clone()]);
+    let (readings, patterns) = (PathReadings::of(&Method::GET, path), [pattern.clone()]);
     let may_be = readings.may_be(&patterns);
     assert!(may_be || !readings.is_likely(&patterns));
     assert!(may_be || !readings.is_surely(&patterns));

@@ -34,11 +34,11 @@ const SIZE_UNITS: [(&[&str], u64); 7] = [
 
 /// A length of time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Span(pub Duration);
+pub struct HumanDuration(pub Duration);
 
-written_as_text!(Span, { "type": "string", "examples": ["250ms", "5s", "1m30s"] });
+written_as_text!(HumanDuration, { "type": "string", "examples": ["250ms", "5s", "1m30s"] });
 
-impl FromStr for Span {
+impl FromStr for HumanDuration {
     type Err = Fault;
 
     fn from_str(text: &str) -> Result<Self, Fault> {
@@ -57,7 +57,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match u64::try_from(self.0.as_nanos()) {
             Ok(0) | Err(_) => write!(f, "{}s", self.0.as_secs()),
@@ -93,10 +93,10 @@ impl FromStr for Timeout {
             return Ok(Self(None));
         }
         match text.parse()? {
-            Span(Duration::ZERO) => {
+            HumanDuration(Duration::ZERO) => {
                 Err(Fault::new("a timeout of zero fails every call", "write `none` for no timeout"))
             }
-            Span(duration) => Ok(Self(Some(duration))),
+            HumanDuration(duration) => Ok(Self(Some(duration))),
         }
     }
 }
@@ -104,7 +104,7 @@ impl FromStr for Timeout {
 impl fmt::Display for Timeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Some(duration) => Span(duration).fmt(f),
+            Some(duration) => HumanDuration(duration).fmt(f),
             None => f.write_str("none"),
         }
     }
@@ -178,7 +178,7 @@ impl FromStr for Rate {
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let period = Span(self.period).to_string();
+        let period = HumanDuration(self.period).to_string();
         let unit = period.strip_prefix('1').filter(|unit| unit.starts_with(char::is_alphabetic));
         write!(f, "{}/{}", self.count, unit.unwrap_or(&period))
     }
@@ -284,7 +284,7 @@ mod tests {
             ("1,5s", "`1,5s` is not a duration"),
             ("400d", "`400d` is too long"),
         ] {
-            assert_eq!(reprinted::<Span>(written), meant);
+            assert_eq!(reprinted::<HumanDuration>(written), meant);
         }
     }
 

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use http::Uri;
 use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 
-use super::Address;
 use super::error::Fault;
 use super::scalar::written_as_text;
+use crate::route::Address;
 
 /// Neither kind is repeated in an error, since a URL may hold a password.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -20,7 +20,7 @@ async fn serve(request: Request, next: impl Stage) -> Outcome {
 }
 
 async fn attach(call: CallScope, mut request: Request, next: impl Stage) -> Outcome {
-    let header = call.codec().write(&call.scope.knowledge(), true);
+    let header = call.codec().write(&call.scope.state(), true);
     fields::set(request.headers_mut(), NEARSIDE_CONTEXT, header);
     if let Some(deadline) = request.hints().deadline {
         timeouts::pass_on(

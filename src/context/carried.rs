@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use crate::config;
 use crate::http::Caller;
 
-pub struct Names {
+pub struct CarriedNames {
     headers: Vec<HeaderName>,
     customer: Vec<HeaderName>,
     user: Vec<HeaderName>,
@@ -19,7 +19,7 @@ pub struct Carried {
     headers: SmallVec<[(HeaderName, HeaderValue); 2]>,
 }
 
-impl Names {
+impl CarriedNames {
     pub fn new(context: &config::Context, caller: &config::Caller) -> Self {
         Self {
             headers: context.headers.iter().map(|name| name.0.clone()).collect(),
@@ -50,7 +50,7 @@ impl Carried {
         if is_for_served { self.caller.clone() } else { named }
     }
 
-    pub fn add_to(&self, headers: &mut HeaderMap, caller: &Caller, names: &Names) {
+    pub fn add_to(&self, headers: &mut HeaderMap, caller: &Caller, names: &CarriedNames) {
         for (sources, value) in [
             (&names.customer, &caller.customer),
             (&names.user, &caller.user),

@@ -7,8 +7,8 @@ use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderName, StatusCode};
 use tokio::time::Instant;
 
-use super::marks::{ServiceId, Stamp};
-use crate::http::{Digest, Stored, Variant};
+use super::marks::{ServiceId, WriteStamp};
+use crate::http::{Digest, StoredResponse, Variant};
 
 /// Milliseconds since 1970: the one kind of time that means the same in another pod.
 pub type WallTime = u64;
@@ -29,11 +29,11 @@ pub struct Fact {
     pub key: Digest,
     pub service: ServiceId,
     /// The service's mark when the answer was asked for.
-    pub stamp: Option<Stamp>,
+    pub stamp: Option<WriteStamp>,
     pub born: WallTime,
     pub expires: WallTime,
     pub variant: Variant,
-    pub answer: Arc<Stored>,
+    pub answer: Arc<StoredResponse>,
 }
 
 impl Fact {
@@ -80,7 +80,7 @@ impl Fact {
             born,
             expires,
             variant: Variant { names, values },
-            answer: Arc::new(Stored::checked(status, lines, input, Instant::now())?),
+            answer: Arc::new(StoredResponse::checked(status, lines, input, Instant::now())?),
         })
     }
 }

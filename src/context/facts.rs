@@ -11,13 +11,13 @@ use tower::service_fn;
 
 use super::CallScope;
 use super::fact::{Fact, millis, wall_time};
-use super::marks::Stamp;
+use super::marks::WriteStamp;
 use crate::config;
 use crate::http::fields::{self, CACHE_STATUS};
-use crate::http::reuse::{self, Demand};
+use crate::http::reuse::{self, ReuseMode};
 use crate::http::{
-    Body, Fingerprint, Key, Outcome, Problem, Remedy, Request, Response, Sharing, Stage, Stored,
-    Variant,
+    Body, Fingerprint, Key, Outcome, Problem, Remedy, Request, Response, Sharing, Stage,
+    StoredResponse, Variant,
 };
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
@@ -27,7 +27,7 @@ const MAX_ANSWER_BYTES: usize = 24 << 10;
 const COLLECT_FOR: Duration = Duration::from_millis(50);
 
 /// One route's settings, and its counts.
-pub struct Propagation {
+pub struct FactPolicy {
     ttl: Duration,
     sharing: Sharing,
     hits: Arc<Counter>,
@@ -35,7 +35,7 @@ pub struct Propagation {
     calls: Arc<CallMeter>,
 }
 
-impl Propagation {
+impl FactPolicy {
     pub fn new(
         service: &str,
         route: &config::Route,
@@ -61,7 +61,7 @@ impl Propagation {
 }
 
 /// What the scope can do for a lookup.
-enum Decision {
+enum FactDecision {
     Hit(Response),
     /// Ask the service, and make its answer a fact.
     Fetch,
@@ -72,9 +72,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(request: Request, next: impl Stage) -> Outcome {
-    match request
-        .policy::<Propagation>()
-        .and_then(|policy| Some((policy, CallScope::of(&request)?)))
+    match request.policy::<FactPolicy>().and_then(|policy| Some((policy, CallScope::of(&request)?)))
     {
         Some((policy, call)) => Box::pin(call.look_up(&policy, request, next)).await,
         None => next.send(request).await,
@@ -84,7 +82,7 @@ async fn serve(request: Request, next: impl Stage) -> Outcome {
 impl CallScope {
     async fn look_up(
         &self,
-        policy: &Propagation,
+        policy: &FactPolicy,
         mut request: Request,
         next: impl Stage,
     ) -> Outcome {
@@ -93,51 +91,51 @@ impl CallScope {
             return next.send(request).await;
         };
         let mut response = match (decision, request.route().is_observed()) {
-            (Decision::Hit(response), false) => {
+            (FactDecision::Hit(response), false) => {
                 policy.hits.inc();
                 policy.calls.count_saved(Remedy::Context, &request);
                 response
             }
-            (Decision::Fetch, false) => {
+            (FactDecision::Fetch, false) => {
                 policy.misses.inc();
                 self.learn(policy, key, request, next).await?
             }
-            (Decision::Hit(response), true) => {
+            (FactDecision::Hit(response), true) => {
                 request.hints_mut().is_spared = true;
                 let mut outcome = next.send(request).await;
                 policy.calls.compare(Remedy::Context, Fingerprint::of(&response), &mut outcome);
                 return outcome;
             }
             // Observed facts travel too, so that the sidecars further down can count.
-            (Decision::Fetch, true) => return self.learn(policy, key, request, next).await,
+            (FactDecision::Fetch, true) => return self.learn(policy, key, request, next).await,
         };
         self.show(response.headers_mut());
         Ok(response)
     }
 
     /// `None` for a request that facts have nothing to do with.
-    fn decide(&self, policy: &Propagation, key: Key, request: &Request) -> Option<Decision> {
-        match Demand::of(request) {
-            Demand::Any => {
-                Some(self.recall(policy, key, request).map_or(Decision::Fetch, Decision::Hit))
-            }
-            Demand::Anew => Some(Decision::Fetch),
-            Demand::Bypass => None,
+    fn decide(&self, policy: &FactPolicy, key: Key, request: &Request) -> Option<FactDecision> {
+        match ReuseMode::of(request) {
+            ReuseMode::Any => Some(
+                self.recall(policy, key, request).map_or(FactDecision::Fetch, FactDecision::Hit),
+            ),
+            ReuseMode::Anew => Some(FactDecision::Fetch),
+            ReuseMode::Bypass => None,
         }
     }
 
     async fn learn(
         &self,
-        policy: &Propagation,
+        policy: &FactPolicy,
         key: Key,
         request: Request,
         next: impl Stage,
     ) -> Outcome {
         let stamp = {
-            let mut knowledge = self.scope.knowledge();
+            let mut state = self.scope.state();
             // Whatever the service says now, a refusal included, replaces what it said before.
-            knowledge.forget(key.digest, request.headers());
-            knowledge.marks.stamp(self.policy.service, request.route().sends_context)
+            state.forget(key.digest, request.headers());
+            state.marks.stamp(self.policy.service, request.route().sends_context)
         };
         let asked = request.headers().clone();
         let mut response = next.send(request).await?;
@@ -147,12 +145,11 @@ impl CallScope {
         Ok(response)
     }
 
-    fn recall(&self, policy: &Propagation, key: Key, request: &Request) -> Option<Response> {
+    fn recall(&self, policy: &FactPolicy, key: Key, request: &Request) -> Option<Response> {
         let now = wall_time();
-        let knowledge = self.scope.knowledge();
-        let fact = knowledge.find(key.digest, request.headers(), now)?;
-        if request.route().sends_context && fact.stamp != knowledge.marks.stamp(fact.service, true)
-        {
+        let state = self.scope.state();
+        let fact = state.find(key.digest, request.headers(), now)?;
+        if request.route().sends_context && fact.stamp != state.marks.stamp(fact.service, true) {
             return None;
         }
         let mut response = fact.is_younger_than(policy.ttl, now).then(|| fact.answer.respond())?;
@@ -164,10 +161,10 @@ impl CallScope {
 
     fn remember(
         &self,
-        policy: &Propagation,
+        policy: &FactPolicy,
         key: Key,
-        stamp: Option<Stamp>,
-        (answer, variant): (Arc<Stored>, Variant),
+        stamp: Option<WriteStamp>,
+        (answer, variant): (Arc<StoredResponse>, Variant),
     ) {
         let (now, wall) = (Instant::now(), wall_time());
         // An answer from the cache is as old as its fetch.
@@ -185,7 +182,7 @@ impl CallScope {
             answer,
         };
         if let Some(known) = self.codec().seal_fact(fact) {
-            self.scope.knowledge().learn(known, wall);
+            self.scope.state().learn(known, wall);
         }
     }
 }
@@ -195,7 +192,7 @@ async fn whole_answer(
     key: Key,
     asked: &HeaderMap,
     response: &mut Response,
-) -> Result<Option<(Arc<Stored>, Variant)>, Problem> {
+) -> Result<Option<(Arc<StoredResponse>, Variant)>, Problem> {
     if response.status() != StatusCode::OK || response.extensions().get::<reuse::Stale>().is_some()
     {
         return Ok(None);
@@ -208,7 +205,8 @@ async fn whole_answer(
         // How this one call went is no part of the answer.
         let statuses: Vec<_> = response.headers().get_all(CACHE_STATUS).iter().cloned().collect();
         fields::set(response.headers_mut(), CACHE_STATUS, None);
-        let stored = Box::pin(Stored::collect(response, MAX_ANSWER_BYTES, COLLECT_FOR)).await?;
+        let stored =
+            Box::pin(StoredResponse::collect(response, MAX_ANSWER_BYTES, COLLECT_FOR)).await?;
         response.headers_mut().extend(statuses.into_iter().map(|status| (CACHE_STATUS, status)));
         (stored.map(Arc::new), variant)
     };

@@ -7,9 +7,9 @@ use http::{HeaderMap, HeaderValue};
 use smallvec::SmallVec;
 
 use super::fact::{Fact, WallTime, wall_time};
-use super::knowledge::{Knowledge, Known};
-use super::marks::Marks;
-use super::seal::{Flaw, Keyring};
+use super::marks::WriteMarks;
+use super::seal::{EntryError, Keyring};
+use super::state::{ScopeState, SealedFact};
 use crate::config;
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
 use crate::telemetry::{Counter, METRICS};
@@ -25,11 +25,11 @@ pub struct Codec {
     max_bytes: usize,
     /// Opens every header that has no writes to report. It shows that a sidecar sent it.
     no_marks: Option<Bytes>,
-    ignored: [Arc<Counter>; Flaw::NAMES.len()],
+    ignored: [Arc<Counter>; EntryError::NAMES.len()],
 }
 
-enum Entry {
-    Marks(Marks),
+enum HeaderEntry {
+    Marks(WriteMarks),
     Fact(Fact),
 }
 
@@ -40,42 +40,42 @@ impl Codec {
             no_marks: keyring.seal(&[MARKS]),
             keyring,
             max_bytes: config.max_header.bytes(),
-            ignored: Flaw::NAMES
+            ignored: EntryError::NAMES
                 .map(|reason| METRICS.context_ignored.series(&[("reason", reason)])),
         }
     }
 
     /// Says whether any entry was the mesh's own.
-    pub fn read_into(&self, knowledge: &mut Knowledge, headers: &HeaderMap) -> bool {
+    pub fn read_into(&self, state: &mut ScopeState, headers: &HeaderMap) -> bool {
         if !headers.contains_key(NEARSIDE_CONTEXT) {
             return false;
         }
         let now = wall_time();
         let mut has_marks = false;
-        let mut facts: SmallVec<[Known; 2]> = SmallVec::new();
+        let mut facts: SmallVec<[SealedFact; 2]> = SmallVec::new();
         for sealed in fields::members(headers, &NEARSIDE_CONTEXT).take(MAX_ENTRIES_READ) {
             match self.open(sealed, now) {
-                Ok(Entry::Marks(marks)) => {
-                    knowledge.marks.merge(&marks);
+                Ok(HeaderEntry::Marks(marks)) => {
+                    state.marks.merge(&marks);
                     has_marks = true;
                 }
-                Ok(Entry::Fact(fact)) => {
-                    facts.push(Known { fact, sealed: Bytes::copy_from_slice(sealed) });
+                Ok(HeaderEntry::Fact(fact)) => {
+                    facts.push(SealedFact { fact, sealed: Bytes::copy_from_slice(sealed) });
                 }
-                Err(flaw) => _ = self.ignored[flaw as usize].inc(),
+                Err(error) => _ = self.ignored[error as usize].inc(),
             }
         }
         // After all the marks, which decide whether a fact still holds.
         for known in facts.into_iter().rev() {
-            knowledge.learn(known, now);
+            state.learn(known, now);
         }
         has_marks
     }
 
     /// Whole facts that do not fit are left out, the oldest first.
-    pub fn write(&self, knowledge: &Knowledge, counts_left_out: bool) -> Option<HeaderValue> {
-        let mut header = self.seal_marks(&knowledge.marks)?.to_vec();
-        for Known { sealed, .. } in knowledge.current(wall_time()) {
+    pub fn write(&self, state: &ScopeState, counts_left_out: bool) -> Option<HeaderValue> {
+        let mut header = self.seal_marks(&state.marks)?.to_vec();
+        for SealedFact { sealed, .. } in state.current(wall_time()) {
             if header.len() + 1 + sealed.len() <= self.max_bytes {
                 header.push(b',');
                 header.extend_from_slice(sealed);
@@ -86,19 +86,19 @@ impl Codec {
         header.try_into().ok()
     }
 
-    pub fn write_marks(&self, marks: &Marks) -> Option<HeaderValue> {
+    pub fn write_marks(&self, marks: &WriteMarks) -> Option<HeaderValue> {
         let marks = Some(marks).filter(|marks| !marks.is_empty())?;
         HeaderValue::from_maybe_shared(self.seal_marks(marks)?).ok()
     }
 
-    pub fn seal_fact(&self, fact: Fact) -> Option<Known> {
+    pub fn seal_fact(&self, fact: Fact) -> Option<SealedFact> {
         let mut plain = Vec::with_capacity(128 + fact.answer.size());
         plain.push(FACT);
         fact.encode(&mut plain)?;
-        Some(Known { sealed: self.keyring.seal(&plain)?, fact })
+        Some(SealedFact { sealed: self.keyring.seal(&plain)?, fact })
     }
 
-    fn seal_marks(&self, marks: &Marks) -> Option<Bytes> {
+    fn seal_marks(&self, marks: &WriteMarks) -> Option<Bytes> {
         if marks.is_empty() {
             return self.no_marks.clone();
         }
@@ -107,16 +107,18 @@ impl Codec {
         self.keyring.seal(&plain)
     }
 
-    fn open(&self, sealed: &[u8], now: WallTime) -> Result<Entry, Flaw> {
+    fn open(&self, sealed: &[u8], now: WallTime) -> Result<HeaderEntry, EntryError> {
         let plain = self.keyring.open(sealed)?;
         match plain.first() {
-            Some(&MARKS) => Marks::decode(&plain[1..]).map(Entry::Marks).ok_or(Flaw::Malformed),
+            Some(&MARKS) => {
+                WriteMarks::decode(&plain[1..]).map(HeaderEntry::Marks).ok_or(EntryError::Malformed)
+            }
             Some(&FACT) => match Fact::decode(plain.slice(1..)) {
-                Some(fact) if fact.is_live(now) => Ok(Entry::Fact(fact)),
-                Some(_) => Err(Flaw::Expired),
-                None => Err(Flaw::Malformed),
+                Some(fact) if fact.is_live(now) => Ok(HeaderEntry::Fact(fact)),
+                Some(_) => Err(EntryError::Expired),
+                None => Err(EntryError::Malformed),
             },
-            _ => Err(Flaw::UnknownVersion),
+            _ => Err(EntryError::UnknownVersion),
         }
     }
 }
@@ -138,7 +140,7 @@ mod tests {
             .map(|entry| Codec::new(&config).open(entry.trim().as_bytes(), JUST_AFTER_SEALING).ok())
             .collect();
 
-        let [Some(Entry::Marks(_)), Some(Entry::Fact(fact))] = &opened[..] else {
+        let [Some(HeaderEntry::Marks(_)), Some(HeaderEntry::Fact(fact))] = &opened[..] else {
             panic!("it did not open")
         };
         let lookup = http::Request::get("/customers/42")

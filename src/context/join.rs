@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tower::service_fn;
 
 use super::carried::Carried;
-use super::knowledge::Knowledge;
 use super::scope::Scope;
-use super::{CallScope, Policy, deadline, remove_mesh_headers, trace};
+use super::state::ScopeState;
+use super::{CallScope, ContextPolicy, deadline, remove_mesh_headers, trace};
 use crate::config::Mode;
 use crate::http::{Outcome, Problem, ProxyError, Request, Stage};
 
@@ -16,14 +16,14 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(mut request: Request, next: impl Stage) -> Outcome {
-    match request.policy::<Policy>() {
+    match request.policy::<ContextPolicy>() {
         Some(policy) => join(policy, &mut request)?,
         None => remove_mesh_headers(request.headers_mut()),
     }
     next.send(request).await
 }
 
-fn join(policy: Arc<Policy>, request: &mut Request) -> Result<(), Problem> {
+fn join(policy: Arc<ContextPolicy>, request: &mut Request) -> Result<(), Problem> {
     let (route, now) = (Arc::clone(request.route()), request.now());
     let found =
         trace::leave(request.headers_mut()).and_then(|token| policy.context.scopes.find(token));
@@ -32,7 +32,7 @@ fn join(policy: Arc<Policy>, request: &mut Request) -> Result<(), Problem> {
     // call, as a consumer does with the context of a message.
     let scope = found.unwrap_or_else(|| {
         let deadline = deadline::stated(request.headers(), now);
-        Arc::new(Scope::new(Carried::default(), deadline, Knowledge::default()))
+        Arc::new(Scope::new(Carried::default(), deadline, ScopeState::default()))
     });
     let call = CallScope { policy, scope };
     call.absorb(request.headers_mut());
@@ -50,8 +50,7 @@ fn join(policy: Arc<Policy>, request: &mut Request) -> Result<(), Problem> {
     *request.caller_mut() = caller;
     let hints = request.hints_mut();
     hints.deadline = deadline;
-    hints.follows_write =
-        scope.knowledge().marks.stamp(policy.service, route.sends_context).is_some();
+    hints.follows_write = scope.state().marks.stamp(policy.service, route.sends_context).is_some();
     request.set_scope(scope);
     Ok(())
 }

@@ -21,18 +21,18 @@ impl ServiceId {
     }
 }
 
-pub type Stamp = u64;
+pub type WriteStamp = u64;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Marks(SmallVec<[(ServiceId, Stamp); 2]>);
+pub struct WriteMarks(SmallVec<[(ServiceId, WriteStamp); 2]>);
 
-impl Marks {
+impl WriteMarks {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// `None` if the service has not been written to.
-    pub fn of(&self, service: ServiceId) -> Option<Stamp> {
+    pub fn of(&self, service: ServiceId) -> Option<WriteStamp> {
         let relevant =
             self.0.iter().filter(|(marked, _)| [service, ServiceId::ANY].contains(marked));
         relevant.map(|&(_, stamp)| stamp).reduce(|a, b| a ^ b)
@@ -40,7 +40,7 @@ impl Marks {
 
     /// The stamp for an answer of `service`. One that `reads_others` may have been built from any
     /// service's data, so its stamp covers every write.
-    pub fn stamp(&self, service: ServiceId, reads_others: bool) -> Option<Stamp> {
+    pub fn stamp(&self, service: ServiceId, reads_others: bool) -> Option<WriteStamp> {
         if reads_others {
             self.0.iter().map(|&(_, stamp)| stamp).reduce(|a, b| a ^ b)
         } else {
@@ -49,7 +49,7 @@ impl Marks {
     }
 
     /// Whether a fact with this stamp was fetched after the last write to its own service.
-    pub fn allow(&self, service: ServiceId, stamp: Option<Stamp>) -> bool {
+    pub fn allow(&self, service: ServiceId, stamp: Option<WriteStamp>) -> bool {
         [false, true].into_iter().any(|reads_others| stamp == self.stamp(service, reads_others))
     }
 
@@ -63,7 +63,7 @@ impl Marks {
         }
     }
 
-    fn learn(&mut self, service: ServiceId, stamp: Stamp) {
+    fn learn(&mut self, service: ServiceId, stamp: WriteStamp) {
         let is_full = self.0.len() >= MAX_MARKS;
         match self.0.iter_mut().find(|(marked, _)| *marked == service) {
             Some((_, known)) if *known == stamp => {}
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn hearing_of_a_known_write_changes_nothing_and_of_another_outdates_both() {
-        let (users, mut here) = (ServiceId::of("users"), Marks::default());
+        let (users, mut here) = (ServiceId::of("users"), WriteMarks::default());
         here.write(users);
         let (first, mut below) = (here.of(users), here.clone());
         here.merge(&below);
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn too_many_marks_become_one_for_every_service() {
-        let mut marks = Marks::default();
+        let mut marks = WriteMarks::default();
         for number in 0..100 {
             marks.write(ServiceId::of(&number.to_string()));
         }

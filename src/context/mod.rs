@@ -10,13 +10,13 @@ mod fact;
 pub mod facts;
 mod header;
 pub mod join;
-mod knowledge;
 mod marks;
 pub mod open;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod scope;
 mod seal;
+mod state;
 mod trace;
 pub mod writes;
 
@@ -36,12 +36,12 @@ use crate::http::fields::{self, NEARSIDE_CONTEXT, NEARSIDE_DEADLINE, NEARSIDE_PE
 pub struct Context {
     codec: Codec,
     scopes: Arc<Scopes>,
-    carried: carried::Names,
+    carried: carried::CarriedNames,
     default_deadline: Option<Duration>,
 }
 
 /// How context applies to the calls to one service.
-pub struct Policy {
+pub struct ContextPolicy {
     context: Arc<Context>,
     service: ServiceId,
     /// Whether a write outdates anything that the app may have been shown.
@@ -50,7 +50,7 @@ pub struct Policy {
 
 /// An outbound call's view of the scope that it was made in.
 struct CallScope {
-    policy: Arc<Policy>,
+    policy: Arc<ContextPolicy>,
     scope: Arc<Scope>,
 }
 
@@ -60,13 +60,13 @@ impl Context {
         Self {
             codec: Codec::new(config),
             scopes: previous.map(|old| Arc::clone(&old.scopes)).unwrap_or_default(),
-            carried: carried::Names::new(config, caller),
+            carried: carried::CarriedNames::new(config, caller),
             default_deadline: config.deadline.and_then(|deadline| deadline.0),
         }
     }
 }
 
-impl Policy {
+impl ContextPolicy {
     pub fn new(context: &Arc<Context>, service: &str, has_facts: bool) -> Self {
         Self { context: Arc::clone(context), service: ServiceId::of(service), has_facts }
     }
@@ -84,12 +84,12 @@ impl CallScope {
 
     /// Shows the app its context, so that it can put it on a message.
     fn show(&self, headers: &mut HeaderMap) {
-        fields::set(headers, NEARSIDE_CONTEXT, self.codec().write(&self.scope.knowledge(), false));
+        fields::set(headers, NEARSIDE_CONTEXT, self.codec().write(&self.scope.state(), false));
     }
 
     /// Takes what another sidecar, or the app, has put in the headers, and removes it from them.
     fn absorb(&self, headers: &mut HeaderMap) {
-        self.codec().read_into(&mut self.scope.knowledge(), headers);
+        self.codec().read_into(&mut self.scope.state(), headers);
         remove_mesh_headers(headers);
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tower::service_fn;
 
-use super::knowledge::Knowledge;
 use super::scope::{Registration, Scope};
+use super::state::ScopeState;
 use super::{Context, deadline, remove_mesh_headers, trace};
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
 use crate::http::{Body, BodyEnd, Outcome, Request, Response, ResponseClass, Stage};
@@ -33,12 +33,12 @@ async fn serve(mut request: Request, next: impl Stage) -> Outcome {
 
 impl OpenScope {
     fn new(context: Arc<Context>, request: &mut Request) -> Self {
-        let mut knowledge = Knowledge::default();
-        let is_from_mesh = context.codec.read_into(&mut knowledge, request.headers());
+        let mut state = ScopeState::default();
+        let is_from_mesh = context.codec.read_into(&mut state, request.headers());
         let scope = Arc::new(Scope::new(
             context.carried.take_from(request.headers(), request.caller().clone()),
             deadline::of_request(request.headers(), context.default_deadline, request.now()),
-            knowledge,
+            state,
         ));
         let registration = context.scopes.register(&scope);
         trace::enter(request.headers_mut(), registration.as_ref().map(Registration::token));
@@ -50,7 +50,7 @@ impl OpenScope {
         let Self { context, scope, registration, is_from_mesh } = self;
         trace::leave(response.headers_mut());
         remove_mesh_headers(response.headers_mut());
-        let reported = is_from_mesh.then(|| scope.knowledge().marks.clone());
+        let reported = is_from_mesh.then(|| scope.state().marks.clone());
         let marks = reported.as_ref().and_then(|marks| context.codec.write_marks(marks));
         response.headers_mut().extend(marks.map(|marks| (NEARSIDE_CONTEXT, marks)));
         // What goes on after its headers is a stream, and no deadline cuts a stream.
@@ -63,7 +63,7 @@ impl OpenScope {
             drop(registration);
             // The app may write after its head has gone. The trailers report that.
             if let (BodyEnd::Complete(trailers), Some(reported)) = (end, reported)
-                && let marks = &scope.knowledge().marks
+                && let marks = &scope.state().marks
                 && *marks != reported
             {
                 fields::set(trailers, NEARSIDE_CONTEXT, context.codec.write_marks(marks));

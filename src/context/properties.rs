@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use super::fact::{Fact, wall_time};
 use super::header::Codec;
-use super::knowledge::Knowledge;
 use super::seal::Keyring;
+use super::state::ScopeState;
 use super::{deadline, trace};
 use crate::config::{self, KeySource, List, Secret, Size};
 use crate::http::fields::{self, NEARSIDE_CONTEXT, NEARSIDE_DEADLINE};
@@ -27,16 +27,16 @@ pub fn context_header(input: &[u8]) {
         deadline: None,
         max_header: Size(MAX_HEADER as u64),
     });
-    let mut knowledge = Knowledge::default();
+    let mut state = ScopeState::default();
     let stranger = Keyring::new([STRANGERS_KEY].into_iter()).seal(input).unwrap_or_default();
     for forged in [input, &stranger] {
-        assert!(!codec.read_into(&mut knowledge, &as_headers(forged, &[NEARSIDE_CONTEXT])));
-        assert_eq!(knowledge.current(wall_time()).count(), 0);
+        assert!(!codec.read_into(&mut state, &as_headers(forged, &[NEARSIDE_CONTEXT])));
+        assert_eq!(state.current(wall_time()).count(), 0);
     }
 
     let sealed = Keyring::new([KEY].into_iter()).seal(input).unwrap_or_default();
-    codec.read_into(&mut knowledge, &as_headers(&sealed, &[NEARSIDE_CONTEXT]));
-    assert!(codec.write(&knowledge, false).is_some_and(|header| header.len() <= MAX_HEADER));
+    codec.read_into(&mut state, &as_headers(&sealed, &[NEARSIDE_CONTEXT]));
+    assert!(codec.write(&state, false).is_some_and(|header| header.len() <= MAX_HEADER));
 
     let Some(fact) = Fact::decode(Bytes::copy_from_slice(input.get(1..).unwrap_or_default()))
     else {

@@ -7,7 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::carried::Carried;
-use super::knowledge::Knowledge;
+use super::state::ScopeState;
 use crate::telemetry::METRICS;
 
 const SHARDS: usize = 16;
@@ -19,12 +19,12 @@ pub type Token = u128;
 pub struct Scope {
     pub carried: Carried,
     deadline: Mutex<Option<Instant>>,
-    knowledge: Mutex<Knowledge>,
+    state: Mutex<ScopeState>,
 }
 
 impl Scope {
-    pub fn new(carried: Carried, deadline: Option<Instant>, knowledge: Knowledge) -> Self {
-        Self { carried, deadline: deadline.into(), knowledge: knowledge.into() }
+    pub fn new(carried: Carried, deadline: Option<Instant>, state: ScopeState) -> Self {
+        Self { carried, deadline: deadline.into(), state: state.into() }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -35,8 +35,8 @@ impl Scope {
         *self.deadline.lock() = None;
     }
 
-    pub fn knowledge(&self) -> MutexGuard<'_, Knowledge> {
-        self.knowledge.lock()
+    pub fn state(&self) -> MutexGuard<'_, ScopeState> {
+        self.state.lock()
     }
 }
 

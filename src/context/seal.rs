@@ -14,16 +14,16 @@ const ID_BYTES: usize = 4;
 const NONCE_BYTES: usize = 24;
 
 /// The first key seals, and all of them open.
-pub struct Keyring(Vec<Key>);
+pub struct Keyring(Vec<SealingKey>);
 
-struct Key {
+struct SealingKey {
     id: [u8; ID_BYTES],
     cipher: XChaCha20Poly1305,
 }
 
 /// Why an entry was ignored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Flaw {
+pub enum EntryError {
     Malformed,
     UnknownVersion,
     UnknownKey,
@@ -31,7 +31,7 @@ pub enum Flaw {
     Expired,
 }
 
-impl Flaw {
+impl EntryError {
     pub const NAMES: [&str; 5] =
         ["malformed", "unknown_version", "unknown_key", "forged", "expired"];
 }
@@ -43,7 +43,7 @@ impl Keyring {
             let cipher = XChaCha20Poly1305::new(
                 &blake3::derive_key("nearside context v1 key", secret).into(),
             );
-            Key { id: [a, b, c, d], cipher }
+            SealingKey { id: [a, b, c, d], cipher }
         };
         Self(secrets.map(key).collect())
     }
@@ -57,17 +57,25 @@ impl Keyring {
         Some(entry.into())
     }
 
-    pub fn open(&self, entry: &[u8]) -> Result<Bytes, Flaw> {
+    pub fn open(&self, entry: &[u8]) -> Result<Bytes, EntryError> {
         let Some(encoded) = entry.strip_prefix(PREFIX.as_bytes()) else {
             let digits = entry.iter().take_while(|byte| byte.is_ascii_digit()).count();
             let is_versioned = digits > 0 && entry.get(digits) == Some(&b'.');
-            return Err(if is_versioned { Flaw::UnknownVersion } else { Flaw::Malformed });
+            return Err(if is_versioned {
+                EntryError::UnknownVersion
+            } else {
+                EntryError::Malformed
+            });
         };
-        let bytes = URL_SAFE_NO_PAD.decode(encoded).map_err(|_| Flaw::Malformed)?;
-        let (id, rest) = bytes.split_first_chunk::<ID_BYTES>().ok_or(Flaw::Malformed)?;
-        let (nonce, sealed) = rest.split_first_chunk::<NONCE_BYTES>().ok_or(Flaw::Malformed)?;
-        let key = self.0.iter().find(|key| key.id == *id).ok_or(Flaw::UnknownKey)?;
-        key.cipher.decrypt(&(*nonce).into(), sealed).map(Bytes::from).map_err(|_| Flaw::Forged)
+        let bytes = URL_SAFE_NO_PAD.decode(encoded).map_err(|_| EntryError::Malformed)?;
+        let (id, rest) = bytes.split_first_chunk::<ID_BYTES>().ok_or(EntryError::Malformed)?;
+        let (nonce, sealed) =
+            rest.split_first_chunk::<NONCE_BYTES>().ok_or(EntryError::Malformed)?;
+        let key = self.0.iter().find(|key| key.id == *id).ok_or(EntryError::UnknownKey)?;
+        key.cipher
+            .decrypt(&(*nonce).into(), sealed)
+            .map(Bytes::from)
+            .map_err(|_| EntryError::Forged)
     }
 }
 
@@ -83,7 +91,7 @@ mod tests {
     fn the_first_key_seals_and_any_opens() {
         let entry = keyring(&["new", "old"]).seal(b"fact").unwrap();
         assert_eq!(keyring(&["old", "new"]).open(&entry).unwrap(), "fact");
-        assert_eq!(keyring(&["old"]).open(&entry), Err(Flaw::UnknownKey));
+        assert_eq!(keyring(&["old"]).open(&entry), Err(EntryError::UnknownKey));
     }
 
     #[test]

@@ -28,7 +28,7 @@ async fn write(call: CallScope, request: Request, next: impl Stage) -> Outcome {
     // Without a good answer to say what was written further down, anything may have been.
     let after_failure = if route.sends_context { ServiceId::ANY } else { service };
 
-    call.scope.knowledge().marks.write(service);
+    call.scope.state().marks.write(service);
     let mut at_head = MarkOnDrop { scope: &call.scope, service: after_failure };
     let mut response = next.send(request).await?;
     if !ResponseClass::of_response(&response).is_failure() {
@@ -42,7 +42,7 @@ async fn write(call: CallScope, request: Request, next: impl Stage) -> Outcome {
     if ResponseClass::is_pending(&response) {
         ResponseClass::on_end(&mut response, move |class| {
             let written = if class.is_failure() { after_failure } else { service };
-            call.scope.knowledge().marks.write(written);
+            call.scope.state().marks.write(written);
         });
     }
     Ok(response)
@@ -56,6 +56,6 @@ struct MarkOnDrop<'a> {
 
 impl Drop for MarkOnDrop<'_> {
     fn drop(&mut self) {
-        self.scope.knowledge().marks.write(self.service);
+        self.scope.state().marks.write(self.service);
     }
 }

@@ -19,10 +19,11 @@ use tokio::time::{Instant, sleep_until};
 use super::client::DemoClient;
 use super::load::fetch_from;
 use super::{DemoError, data};
-use crate::config::{Address, Listen};
+use crate::config::Listen;
 use crate::http::server::{self, Handler};
 use crate::http::{Body, Request, Response};
 use crate::net::{self, Connections, Stream};
+use crate::route::Address;
 
 /// What `users` and `customers` can each serve when their capacity is limited.
 pub const LOOKUPS_A_SECOND: u32 = 1000;
@@ -30,13 +31,13 @@ const FORWARDED: [&str; 4] = ["traceparent", "tracestate", "x-customer-id", "x-u
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Capacity {
+pub enum SimulatedCapacity {
     /// Lookups queue for a database.
     Limited,
     Free,
 }
 
-impl Capacity {
+impl SimulatedCapacity {
     pub fn name(self) -> &'static str {
         match self {
             Self::Limited => "limited capacity",
@@ -49,15 +50,15 @@ impl Capacity {
 pub type Routes = HashMap<&'static str, SocketAddr>;
 
 /// Runs on a thread of its own, until dropped.
-pub struct App {
+pub struct DemoApp {
     pub address: SocketAddr,
     pub routes: Arc<OnceLock<Routes>>,
     _stop: oneshot::Sender<()>,
 }
 
-struct Service {
+struct DemoService {
     name: &'static str,
-    capacity: Capacity,
+    capacity: SimulatedCapacity,
     inside_calls: Arc<AtomicU64>,
     /// With none, it calls the others by name.
     routes: Option<Arc<OnceLock<Routes>>>,
@@ -65,10 +66,10 @@ struct Service {
     database_free_at: Cell<Instant>,
 }
 
-impl App {
+impl DemoApp {
     pub fn start(
         name: &'static str,
-        capacity: Capacity,
+        capacity: SimulatedCapacity,
         inside_calls: Arc<AtomicU64>,
     ) -> io::Result<Self> {
         let socket = net::bind(Listen::loopback(0).0)?;
@@ -77,7 +78,7 @@ impl App {
         let routes = Arc::clone(&app.routes);
         std::thread::Builder::new().name(name.to_owned()).spawn(move || {
             net::runtime()?.block_on(async {
-                let service = Service::new(name, capacity, inside_calls, Some(routes));
+                let service = DemoService::new(name, capacity, inside_calls, Some(routes));
                 tokio::select! {
                     ended = listen(socket, Rc::new(service)) => ended,
                     _ = stopped => Ok(()),
@@ -90,23 +91,23 @@ impl App {
 
 /// Serves one of the services by itself, as in a pod.
 pub async fn serve_alone(name: &'static str, listen_on: Listen) -> io::Result<()> {
-    let service = Service::new(name, Capacity::Free, Arc::default(), None);
+    let service = DemoService::new(name, SimulatedCapacity::Free, Arc::default(), None);
     listen(net::bind(listen_on.0)?, Rc::new(service)).await
 }
 
-async fn listen(socket: std::net::TcpListener, service: Rc<Service>) -> io::Result<()> {
+async fn listen(socket: std::net::TcpListener, service: Rc<DemoService>) -> io::Result<()> {
     let connections = Arc::new(Connections::default());
     net::accept_until_closing(socket, &connections.enter(None), |accepted| {
         let Ok(net::Accepted { socket, peer, .. }) = accepted else { return };
-        let (guard, session) = (connections.enter(Some(peer)), Session(Rc::clone(&service)));
+        let (guard, session) = (connections.enter(Some(peer)), DemoSession(Rc::clone(&service)));
         spawn_local(async move { server::serve(Stream::tcp(socket), session, &guard).await });
     })
     .await
 }
 
-struct Session(Rc<Service>);
+struct DemoSession(Rc<DemoService>);
 
-impl Handler for Session {
+impl Handler for DemoSession {
     async fn handle(self: Rc<Self>, request: Request, _now: Instant) -> Response {
         let (status, body) = match self.0.answer(&request).await {
             Ok(Some(json)) => (StatusCode::OK, json),
@@ -126,10 +127,10 @@ impl Handler for Session {
     }
 }
 
-impl Service {
+impl DemoService {
     fn new(
         name: &'static str,
-        capacity: Capacity,
+        capacity: SimulatedCapacity,
         inside_calls: Arc<AtomicU64>,
         routes: Option<Arc<OnceLock<Routes>>>,
     ) -> Self {
@@ -192,7 +193,7 @@ impl Service {
     }
 
     async fn query_database(&self) {
-        if self.capacity == Capacity::Limited {
+        if self.capacity == SimulatedCapacity::Limited {
             let done_at = self.database_free_at.get().max(Instant::now())
                 + Duration::from_secs(1) / LOOKUPS_A_SECOND;
             self.database_free_at.set(done_at);

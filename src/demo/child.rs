@@ -86,7 +86,7 @@ outbound: {{ listen: 127.0.0.1:0, unlisted: deny }}
 /// The bound addresses by listener, or what the sidecar said before it ended.
 fn read_until_ready(log: &mut impl BufRead) -> Result<HashMap<String, SocketAddr>, String> {
     #[derive(serde::Deserialize)]
-    struct Line {
+    struct LogLine {
         message: String,
         listener: Option<String>,
         address: Option<SocketAddr>,
@@ -94,7 +94,7 @@ fn read_until_ready(log: &mut impl BufRead) -> Result<HashMap<String, SocketAddr
 
     let (mut listeners, mut said) = (HashMap::new(), Vec::new());
     for text in log.lines().map_while(Result::ok) {
-        match serde_json::from_str::<Line>(&text) {
+        match serde_json::from_str::<LogLine>(&text) {
             Ok(line) if line.message == "ready" => return Ok(listeners),
             Ok(line) => listeners.extend(line.listener.zip(line.address)),
             Err(_) => said.push(text),

@@ -10,8 +10,8 @@ use http::{Response, Uri};
 use tokio::time::timeout;
 
 use super::DemoError;
-use crate::config::Address;
 use crate::http::remote::{Remote, RemoteConnector};
+use crate::route::Address;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_ANSWER_BYTES: usize = 1 << 20;

@@ -22,14 +22,14 @@ const ROUNDS: usize = 1000;
 const UPDATE: &str = "event: deal.updated\ndata: {\"id\":1,\"stage\":\"won\"}\n\n";
 
 #[derive(Debug, Serialize)]
-pub struct Events {
+pub struct EventsScene {
     pub pushed: usize,
     pub delivered: usize,
     pub seconds: f64,
     pub critical_ms: f64,
 }
 
-pub async fn flood(system: &System) -> Result<Events, DemoError> {
+pub async fn flood(system: &System) -> Result<EventsScene, DemoError> {
     let app = TcpListener::bind(Listen::loopback(0).0).await?;
     let route = format!(
         "routes: [{{ match: /**, events: {{ rate: {RATE}, critical: [halfway, done] }} }}]"
@@ -65,7 +65,7 @@ pub async fn flood(system: &System) -> Result<Events, DemoError> {
     };
     let watching = try_join_all(tabs.into_iter().map(|tab| watch(tab, &halfway)));
     let ((), seen) = tokio::try_join!(pushing, watching)?;
-    Ok(Events {
+    Ok(EventsScene {
         pushed: EVENTS,
         delivered: seen.iter().map(|(updates, _)| updates).sum(),
         seconds: began.elapsed().as_secs_f64(),

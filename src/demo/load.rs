@@ -14,12 +14,12 @@ use tokio::time::Instant;
 use super::client::DemoClient;
 use super::system::System;
 use super::{DemoError, data};
-use crate::config::Address;
+use crate::route::Address;
 
 pub const CONNECTIONS: usize = 32;
 
 #[derive(Debug, Serialize)]
-pub struct Figures {
+pub struct LoadFigures {
     pub requests: u32,
     pub inside_calls_per_request: f64,
     pub requests_per_second: f64,
@@ -27,12 +27,12 @@ pub struct Figures {
     pub p99_ms: f64,
 }
 
-pub struct Reply {
+pub struct LoadReply {
     pub status: StatusCode,
     body: String,
 }
 
-impl Reply {
+impl LoadReply {
     pub fn into_ok(self) -> Result<String, DemoError> {
         match self.status {
             StatusCode::OK => Ok(self.body),
@@ -52,7 +52,7 @@ pub async fn fetch(
     client: &DemoClient,
     to: SocketAddr,
     request: Builder,
-) -> Result<Reply, DemoError> {
+) -> Result<LoadReply, DemoError> {
     fetch_from(client, Address::Ip(to), request).await
 }
 
@@ -60,9 +60,9 @@ pub async fn fetch_from(
     client: &DemoClient,
     to: Address,
     request: Builder,
-) -> Result<Reply, DemoError> {
+) -> Result<LoadReply, DemoError> {
     let (head, body) = client.fetch(to, request).await?.into_parts();
-    Ok(Reply { status: head.status, body: String::from_utf8_lossy(&body).into_owned() })
+    Ok(LoadReply { status: head.status, body: String::from_utf8_lossy(&body).into_owned() })
 }
 
 pub fn request(path: &str, customer: &str) -> Builder {
@@ -82,7 +82,7 @@ pub async fn in_parallel<T: 'static, F: Future<Output = Result<Vec<T>, DemoError
     Ok(results?.into_iter().flatten().collect())
 }
 
-pub async fn measure(system: &System, duration: Duration) -> Result<Figures, DemoError> {
+pub async fn measure(system: &System, duration: Duration) -> Result<LoadFigures, DemoError> {
     let client = Rc::new(DemoClient::default());
     // Warm: every user has been seen, and every connection is open.
     drive(&client, system.entrance, Instant::now(), data::USERS.div_ceil(CONNECTIONS)).await?;
@@ -96,7 +96,7 @@ pub async fn measure(system: &System, duration: Duration) -> Result<Figures, Dem
     latencies.sort_unstable();
     let percentile =
         |of_100: usize| latencies[(latencies.len() - 1) * of_100 / 100].as_secs_f64() * 1e3;
-    Ok(Figures {
+    Ok(LoadFigures {
         requests,
         inside_calls_per_request: f64::from(calls) / f64::from(requests),
         requests_per_second: f64::from(requests) / seconds,

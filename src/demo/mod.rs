@@ -13,13 +13,13 @@ mod system;
 
 use std::time::Duration;
 
-use self::apps::Capacity;
+use self::apps::SimulatedCapacity;
 pub use self::apps::serve_alone;
 use self::progress::Progress;
-use self::report::Run;
-pub use self::report::{Report, Serving};
+use self::report::DemoRun;
+pub use self::report::{DemoReport, Serving};
 pub use self::system::SERVICES;
-use self::system::{Mesh, System};
+use self::system::{MeshSetup, System};
 use crate::config::Url;
 
 #[derive(Debug, thiserror::Error)]
@@ -32,22 +32,22 @@ pub enum DemoError {
     Failed(String),
 }
 
-const CAPACITIES: [Capacity; 2] = [Capacity::Limited, Capacity::Free];
-const MESHES: [Mesh; 3] = [Mesh::None, Mesh::Context, Mesh::ContextAndCache];
+const CAPACITIES: [SimulatedCapacity; 2] = [SimulatedCapacity::Limited, SimulatedCapacity::Free];
+const MESHES: [MeshSetup; 3] = [MeshSetup::None, MeshSetup::Context, MeshSetup::ContextAndCache];
 
 /// Each of the six runs is measured for `duration`.
-pub async fn measure(duration: Duration, otlp: Option<&Url>) -> Result<Report, DemoError> {
+pub async fn measure(duration: Duration, otlp: Option<&Url>) -> Result<DemoReport, DemoError> {
     let progress = Progress::new(CAPACITIES.len() * MESHES.len() + 4);
     let mut runs = Vec::new();
     for capacity in CAPACITIES {
         for mesh in MESHES {
             progress.step(format!("{}, {}", mesh.name(), capacity.name()));
             let system = System::start(mesh, capacity, None)?;
-            runs.push(Run { capacity, mesh, figures: load::measure(&system, duration).await? });
+            runs.push(DemoRun { capacity, mesh, figures: load::measure(&system, duration).await? });
         }
     }
     // Apart from the runs, so that tracing does not change their figures.
-    let system = System::start(Mesh::ContextAndCache, Capacity::Limited, otlp)?;
+    let system = System::start(MeshSetup::ContextAndCache, SimulatedCapacity::Limited, otlp)?;
     if otlp.is_some() {
         scenes::one_cold_and_one_warm(&system).await?;
     }
@@ -59,13 +59,13 @@ pub async fn measure(duration: Duration, otlp: Option<&Url>) -> Result<Report, D
     let events = events::flood(&system).await?;
     progress.step("a drain under load".to_owned());
     let drain = scenes::drain(&system).await?;
-    Ok(Report::new(runs, batching, flood, events, drain))
+    Ok(DemoReport::new(runs, batching, flood, events, drain))
 }
 
 /// Starts the system with everything on, or only observing. It runs until the result is dropped.
 pub fn serve(observes: bool, otlp: Option<&Url>) -> Result<(Serving, impl Sized), DemoError> {
-    let mesh = if observes { Mesh::Observing } else { Mesh::ContextAndCache };
-    let system = System::start(mesh, Capacity::Limited, otlp)?;
+    let mesh = if observes { MeshSetup::Observing } else { MeshSetup::ContextAndCache };
+    let system = System::start(mesh, SimulatedCapacity::Limited, otlp)?;
     let limited = scenes::limited_sidecar(&system)?;
     Ok((Serving::new(&system, &limited, observes), (limited, system)))
 }

@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::SERVICES;
-use super::apps::{Capacity, LOOKUPS_A_SECOND};
+use super::apps::{LOOKUPS_A_SECOND, SimulatedCapacity};
 use super::child::Sidecar;
-use super::events::{self, Events};
-use super::load::{CONNECTIONS, Figures};
-use super::scenes::{Batching, Drain, Flood, LIMIT};
-use super::system::{Mesh, System};
+use super::events::{self, EventsScene};
+use super::load::{CONNECTIONS, LoadFigures};
+use super::scenes::{Batching, DrainScene, Flood, LIMIT};
+use super::system::{MeshSetup, System};
 
 const PICTURE: &str = "\
 One outside request to `api` makes eight inside calls:
@@ -25,31 +25,31 @@ One outside request to `api` makes eight inside calls:
 ";
 
 #[derive(Debug, Serialize)]
-pub struct Report {
+pub struct DemoReport {
     lookups_a_second_when_limited: u32,
     connections: usize,
-    runs: Vec<Run>,
+    runs: Vec<DemoRun>,
     batching: Batching,
     flood: Flood,
-    events: Events,
-    drain: Drain,
+    events: EventsScene,
+    drain: DrainScene,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Run {
-    pub capacity: Capacity,
-    pub mesh: Mesh,
+pub struct DemoRun {
+    pub capacity: SimulatedCapacity,
+    pub mesh: MeshSetup,
     #[serde(flatten)]
-    pub figures: Figures,
+    pub figures: LoadFigures,
 }
 
-impl Report {
+impl DemoReport {
     pub fn new(
-        runs: Vec<Run>,
+        runs: Vec<DemoRun>,
         batching: Batching,
         flood: Flood,
-        events: Events,
-        drain: Drain,
+        events: EventsScene,
+        drain: DrainScene,
     ) -> Self {
         let lookups_a_second_when_limited = LOOKUPS_A_SECOND;
         Self {
@@ -68,7 +68,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for DemoReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{PICTURE}")?;
         for runs in self.runs.chunk_by(|a, b| a.capacity == b.capacity) {
@@ -100,7 +100,7 @@ impl fmt::Display for Report {
              a quiet one beside it got {} answers and {} 429s.",
             flooding.served, flooding.refused, quiet.served, quiet.refused
         )?;
-        let Events { pushed, delivered, seconds, critical_ms } = self.events;
+        let EventsScene { pushed, delivered, seconds, critical_ms } = self.events;
         writeln!(
             f,
             "Events    {pushed} were pushed to a user's {} tabs at {}: {delivered} arrived in {seconds:.1} s,\n          \
@@ -108,7 +108,7 @@ impl fmt::Display for Report {
             events::TABS,
             events::RATE
         )?;
-        let Drain { sent, received, lost } = self.drain;
+        let DrainScene { sent, received, lost } = self.drain;
         writeln!(
             f,
             "Drain     One of two sidecars left under load: {sent} POSTs sent, {received} received, {lost} lost."
@@ -117,14 +117,14 @@ impl fmt::Display for Report {
     }
 }
 
-fn write_table(f: &mut fmt::Formatter<'_>, runs: &[Run]) -> fmt::Result {
+fn write_table(f: &mut fmt::Formatter<'_>, runs: &[DemoRun]) -> fmt::Result {
     let Some(first) = runs.first() else { return Ok(()) };
     match first.capacity {
-        Capacity::Limited => writeln!(
+        SimulatedCapacity::Limited => writeln!(
             f,
             "When `users` and `customers` each serve {LOOKUPS_A_SECOND} lookups a second, as with a database:"
         )?,
-        Capacity::Free => {
+        SimulatedCapacity::Free => {
             writeln!(f, "When lookups cost nothing, so that sidecars can only add work:")?;
         }
     }
@@ -133,8 +133,8 @@ fn write_table(f: &mut fmt::Formatter<'_>, runs: &[Run]) -> fmt::Result {
         "\n{:20}{:>12}{:>12}{:>9}{:>9}{:>9}",
         "", "inside calls", "requests/s", "", "p50 ms", "p99 ms"
     )?;
-    for Run { mesh, figures, .. } in runs {
-        let Figures {
+    for DemoRun { mesh, figures, .. } in runs {
+        let LoadFigures {
             inside_calls_per_request: calls,
             requests_per_second: rate,
             p50_ms,

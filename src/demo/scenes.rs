@@ -14,7 +14,7 @@ use super::load::{fetch, in_parallel, request};
 use super::system::System;
 use super::{DemoError, data};
 use crate::admin::{self, Drained};
-use crate::config::Address;
+use crate::route::Address;
 
 pub const LIMIT: &str = "100/s";
 
@@ -37,7 +37,7 @@ pub struct Treatment {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Drain {
+pub struct DrainScene {
     pub sent: usize,
     pub received: u64,
     pub lost: usize,
@@ -104,7 +104,7 @@ pub async fn flood(system: &System) -> Result<Flood, DemoError> {
 }
 
 /// Two sidecars take POSTs, which nothing retries, from callers who follow `/readyz`. One leaves.
-pub async fn drain(system: &System) -> Result<Drain, DemoError> {
+pub async fn drain(system: &System) -> Result<DrainScene, DemoError> {
     const BEFORE_AND_AFTER: Duration = Duration::from_millis(300);
     let start = |name| Sidecar::start(system.directory.path(), name, system.customers, "", "");
     let (staying, leaving) = (start("staying")?, start("leaving")?);
@@ -141,5 +141,5 @@ pub async fn drain(system: &System) -> Result<Drain, DemoError> {
     };
     let (answered, (), _) = tokio::try_join!(callers, health_checks, rollout)?;
     let lost = answered.iter().filter(|&&is_answered| !is_answered).count();
-    Ok(Drain { sent: answered.len(), received: system.inside_calls() - before, lost })
+    Ok(DrainScene { sent: answered.len(), received: system.inside_calls() - before, lost })
 }

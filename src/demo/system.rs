@@ -9,7 +9,7 @@ use serde::Serialize;
 use tempfile::TempDir;
 
 use super::DemoError;
-use super::apps::{App, Capacity, Routes};
+use super::apps::{DemoApp, Routes, SimulatedCapacity};
 use super::child::Sidecar;
 use crate::config::Url;
 
@@ -18,7 +18,7 @@ pub const SERVICES: [&str; 6] = ["customers", "users", "deals", "contacts", "act
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Mesh {
+pub enum MeshSetup {
     None,
     /// With no policy.
     Observing,
@@ -26,7 +26,7 @@ pub enum Mesh {
     ContextAndCache,
 }
 
-impl Mesh {
+impl MeshSetup {
     pub fn name(self) -> &'static str {
         match self {
             Self::None => "no mesh",
@@ -72,12 +72,16 @@ pub struct System {
     pub customers: SocketAddr,
     pub sidecars: Vec<Sidecar>,
     inside_calls: Arc<AtomicU64>,
-    _apps: Vec<App>,
+    _apps: Vec<DemoApp>,
     pub directory: TempDir,
 }
 
 impl System {
-    pub fn start(mesh: Mesh, capacity: Capacity, otlp: Option<&Url>) -> Result<Self, DemoError> {
+    pub fn start(
+        mesh: MeshSetup,
+        capacity: SimulatedCapacity,
+        otlp: Option<&Url>,
+    ) -> Result<Self, DemoError> {
         let directory = tempfile::Builder::new().prefix("nearside-demo-").tempdir()?;
         let key = blake3::Hash::from(rand::random::<[u8; 32]>());
         std::fs::write(directory.path().join("mesh.key"), key.to_hex().as_bytes())?;
@@ -89,14 +93,14 @@ impl System {
             format!("\ntelemetry:\n  otlp: {{ endpoint: {endpoint}, delay: 200ms }}\n")
         };
         let mut config = otlp.map(traces).unwrap_or_default();
-        if mesh == Mesh::Observing {
+        if mesh == MeshSetup::Observing {
             config += "mode: observe\n";
         }
         config += "\ncontext:\n  keys: [{ file: mesh.key }]\n\nservices:\n";
         for name in SERVICES {
-            let app = App::start(name, capacity, Arc::clone(&inside_calls))?;
+            let app = DemoApp::start(name, capacity, Arc::clone(&inside_calls))?;
             let (mut entrance, mut routes) = (app.address, entrances.clone());
-            if mesh != Mesh::None {
+            if mesh != MeshSetup::None {
                 let sidecar = Sidecar::start(
                     directory.path(),
                     name,

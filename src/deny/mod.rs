@@ -7,8 +7,9 @@ use std::sync::Arc;
 use http::StatusCode;
 use tower::service_fn;
 
-use crate::config::{self, Mode, Peer, Readings};
+use crate::config::{self, Mode};
 use crate::http::{Outcome, Problem, ProxyError, Request, Stage};
+use crate::route::{PathReadings, Peer};
 use crate::telemetry::{Counter, METRICS};
 
 pub struct Rules(Vec<Rule>);
@@ -48,7 +49,7 @@ impl Rules {
         request: &'r Request,
     ) -> impl Iterator<Item = &'a Rule> + use<'a, 'r> {
         let (path, client) =
-            (Readings::of(request.method(), request.uri().path()), request.client());
+            (PathReadings::of(request.method(), request.uri().path()), request.client());
         self.0.iter().filter(move |rule| rule.concerns(client) && rule.fits(request, &path))
     }
 
@@ -80,8 +81,8 @@ impl Rule {
             && !client.is_among(&self.config.unless_from)
     }
 
-    fn fits(&self, request: &Request, path: &Readings<'_>) -> bool {
-        let has = |(name, wanted): (&config::FieldName, &config::Wildcard)| {
+    fn fits(&self, request: &Request, path: &PathReadings<'_>) -> bool {
+        let has = |(name, wanted): (&config::FieldName, &crate::route::Wildcard)| {
             // HTTP/2 has its Host in the target.
             let authority = request.uri().authority().filter(|_| name.0 == http::header::HOST);
             let lines = request.headers().get_all(&name.0).into_iter().map(AsRef::as_ref);

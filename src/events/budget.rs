@@ -17,7 +17,7 @@ use crate::http::Caller;
 const USUAL_BURST: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Pace {
+pub struct EventRate {
     interval: Duration,
     /// How far ahead of the rate a burst may run.
     lead: Duration,
@@ -26,11 +26,11 @@ pub struct Pace {
 
 /// A row lasts as long as one of its user's connections, so their cap bounds the table.
 #[derive(Default)]
-pub struct Budgets(Mutex<HashMap<blake3::Hash, Weak<Budget>>>);
+pub struct Budgets(Mutex<HashMap<blake3::Hash, Weak<EventBudget>>>);
 
-pub struct Budget {
+pub struct EventBudget {
     /// When the events and the bytes that have been booked will have been earned, at that pace.
-    paid_until: Mutex<(Instant, Instant, Pace)>,
+    paid_until: Mutex<(Instant, Instant, EventRate)>,
     row: Option<(Arc<Budgets>, blake3::Hash)>,
 }
 
@@ -40,7 +40,7 @@ pub struct Booking {
     bytes: usize,
 }
 
-impl Pace {
+impl EventRate {
     pub fn new(config: &config::Events) -> Self {
         let interval = config.rate.map_or(Duration::ZERO, |rate| rate.period / rate.count);
         let burst = config.burst.map_or(USUAL_BURST, |burst| interval.saturating_mul(burst.get()));
@@ -56,8 +56,10 @@ impl Pace {
 
 impl Budgets {
     /// A connection with no user has a budget of its own.
-    pub fn of(self: &Arc<Self>, caller: &Caller, now: Instant) -> Arc<Budget> {
-        let budget = |row| Arc::new(Budget { paid_until: (now, now, Pace::default()).into(), row });
+    pub fn of(self: &Arc<Self>, caller: &Caller, now: Instant) -> Arc<EventBudget> {
+        let budget = |row| {
+            Arc::new(EventBudget { paid_until: (now, now, EventRate::default()).into(), row })
+        };
         let Some(user) = &caller.user else { return budget(None) };
         let customer = caller.customer.as_ref().map_or(&b""[..], AsRef::as_ref);
         let name = blake3::hash(&[customer, b"\n", user.as_bytes()].concat());
@@ -71,8 +73,8 @@ impl Budgets {
     }
 }
 
-impl Budget {
-    pub fn book(&self, pace: Pace, bytes: usize, now: Instant) -> Booking {
+impl EventBudget {
+    pub fn book(&self, pace: EventRate, bytes: usize, now: Instant) -> Booking {
         let (events, volume, booked_at) = &mut *self.paid_until.lock();
         if std::mem::replace(booked_at, pace) != pace {
             (*events, *volume) = (now, now);
@@ -88,7 +90,7 @@ impl Budget {
     }
 
     /// The event that goes need not be the one that was booked for.
-    pub fn correct(&self, pace: Pace, booking: Booking, bytes: usize) {
+    pub fn correct(&self, pace: EventRate, booking: Booking, bytes: usize) {
         if pace.bytes_a_second.is_some() && bytes != booking.bytes {
             let volume = &mut self.paid_until.lock().1;
             let corrected =
@@ -98,7 +100,7 @@ impl Budget {
     }
 }
 
-impl Drop for Budget {
+impl Drop for EventBudget {
     fn drop(&mut self) {
         let Some((table, name)) = &self.row else { return };
         let mut rows = table.0.lock();

@@ -9,12 +9,12 @@ use tokio::time::{Instant, sleep_until};
 
 #[derive(Default)]
 pub struct Departures {
-    schedule: watch::Sender<Option<Schedule>>,
+    schedule: watch::Sender<Option<DepartureSchedule>>,
     called: AtomicU32,
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Schedule {
+struct DepartureSchedule {
     start: Instant,
     spread: Duration,
     streams: u32,
@@ -25,7 +25,7 @@ impl Departures {
     pub fn begin(&self, spread: Duration, now: Instant) {
         if self.schedule.borrow().is_none() {
             let streams = self.schedule.receiver_count().try_into().unwrap_or(u32::MAX);
-            self.schedule.send_replace(Some(Schedule { start: now, spread, streams }));
+            self.schedule.send_replace(Some(DepartureSchedule { start: now, spread, streams }));
         }
     }
 
@@ -41,7 +41,7 @@ impl Departures {
     }
 }
 
-impl Schedule {
+impl DepartureSchedule {
     /// A stream that opened after the start goes last.
     fn moment(self, place: u32) -> Instant {
         self.start + self.spread / self.streams.max(1) * place.min(self.streams)

@@ -14,18 +14,18 @@ use tokio::time::Instant;
 use super::flow::Flow;
 use super::policy::Reason;
 use super::relay::READ_AT_ONCE;
-use super::sse::Reader;
+use super::sse::SseReader;
 use crate::http::{Body, BodyError};
-use crate::net::{Alarm, Task};
+use crate::net::{LazyTimer, Task, spawn_owned};
 
-pub struct Feed {
-    shared: Rc<RefCell<Shared>>,
-    alarm: Alarm,
+pub struct SseBody {
+    shared: Rc<RefCell<SseShared>>,
+    timer: LazyTimer,
     /// Apart, since the body is not polled while the client is slow.
     _reader: Task,
 }
 
-struct Shared {
+struct SseShared {
     flow: Flow,
     client: Option<Waker>,
     /// Set when the app has ended the stream. The waiting events still go out first.
@@ -33,13 +33,13 @@ struct Shared {
     failure: Option<BodyError>,
 }
 
-impl Feed {
+impl SseBody {
     pub fn start(flow: Flow, app: Body) -> Self {
         let departure = flow.departure();
         let shared =
-            Rc::new(RefCell::new(Shared { flow, client: None, rest: None, failure: None }));
+            Rc::new(RefCell::new(SseShared { flow, client: None, rest: None, failure: None }));
         let own = Rc::clone(&shared);
-        let reader = Task::spawn(async move {
+        let reader = spawn_owned(async move {
             let reading = async {
                 read(app, &own).await;
                 std::future::pending::<()>().await;
@@ -49,12 +49,12 @@ impl Feed {
                 () = departure => change(&own, |own| own.flow.close_for(Reason::Drain, Instant::now())),
             }
         });
-        Self { shared, alarm: Alarm::new(), _reader: reader }
+        Self { shared, timer: LazyTimer::new(), _reader: reader }
     }
 }
 
-async fn read(mut app: Body, shared: &RefCell<Shared>) {
-    let mut reader = Reader::default();
+async fn read(mut app: Body, shared: &RefCell<SseShared>) {
+    let mut reader = SseReader::default();
     while !shared.borrow().flow.is_closed() {
         let data = match app.frame().await {
             Some(Ok(frame)) => frame.into_data().unwrap_or_default(),
@@ -75,13 +75,13 @@ async fn read(mut app: Body, shared: &RefCell<Shared>) {
     }
 }
 
-fn change(shared: &RefCell<Shared>, change: impl FnOnce(&mut Shared)) {
+fn change(shared: &RefCell<SseShared>, change: impl FnOnce(&mut SseShared)) {
     let mut shared = shared.borrow_mut();
     change(&mut shared);
     shared.client.take().into_iter().for_each(Waker::wake);
 }
 
-impl http_body::Body for Feed {
+impl http_body::Body for SseBody {
     type Data = Bytes;
     type Error = BodyError;
 
@@ -89,8 +89,8 @@ impl http_body::Body for Feed {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        let Self { shared, alarm, .. } = &mut *self;
-        let Shared { flow, client, rest, failure } = &mut *shared.borrow_mut();
+        let Self { shared, timer, .. } = &mut *self;
+        let SseShared { flow, client, rest, failure } = &mut *shared.borrow_mut();
         loop {
             let now = Instant::now();
             flow.advance(now);
@@ -106,7 +106,7 @@ impl http_body::Body for Feed {
                 return Poll::Ready(failure.take().map(Err));
             }
             *client = Some(cx.waker().clone());
-            ready!(alarm.poll(cx, flow.next_deadline()));
+            ready!(timer.poll(cx, flow.next_deadline()));
         }
     }
 }

@@ -6,12 +6,12 @@ use bytes::BytesMut;
 use tokio::time::Instant;
 
 use super::Live;
-use super::budget::{Booking, Budget};
+use super::budget::{Booking, EventBudget};
 use super::label::Label;
-use super::lanes::{Lanes, Waiting};
-use super::memory::Share;
-use super::notice::{Losses, Wording};
-use super::policy::{Fate, Policy, Reason};
+use super::lanes::{Lanes, QueuedEvent};
+use super::memory::MemoryShare;
+use super::notice::{Losses, NoticeFormat};
+use super::policy::{EventFate, EventPolicy, Reason};
 use crate::http::Caller;
 
 /// Past this much unsent output, events stay in their lanes, where they can still be overtaken.
@@ -22,21 +22,21 @@ const FLOOR: usize = 8 << 10;
 pub struct Flow {
     /// Whole messages, for the client.
     pub output: BytesMut,
-    pub policy: Arc<Policy>,
-    pub wording: Wording,
+    pub policy: Arc<EventPolicy>,
+    pub wording: NoticeFormat,
     live: Arc<Live>,
     lanes: Lanes,
-    budget: Arc<Budget>,
+    budget: Arc<EventBudget>,
     booking: Option<Booking>,
     losses: Losses,
-    share: Share,
+    share: MemoryShare,
     /// The bytes of a message that has not all arrived.
     partial: usize,
     is_closed: bool,
 }
 
 impl Flow {
-    pub(super) fn new(live: &Arc<Live>, caller: &Caller, wording: Wording) -> Self {
+    pub(super) fn new(live: &Arc<Live>, caller: &Caller, wording: NoticeFormat) -> Self {
         let policy = live.policy.load_full();
         policy.open.inc();
         Self {
@@ -48,7 +48,7 @@ impl Flow {
             budget: live.budgets.of(caller, Instant::now()),
             booking: None,
             losses: Losses::default(),
-            share: Share::of(&live.streams.memory),
+            share: MemoryShare::of(&live.streams.memory),
             partial: 0,
             is_closed: false,
         }
@@ -82,15 +82,15 @@ impl Flow {
         let Label { is_critical, subject, age, channel } = label;
         let expires = now + self.policy.config.max_age.0.saturating_sub(age);
         if self.is_closed {
-            self.policy.count(Fate::Closed);
+            self.policy.count(EventFate::Closed);
         } else if is_critical {
-            self.policy.count(Fate::Critical);
+            self.policy.count(EventFate::Critical);
             self.push_protocol(bytes, now);
         } else if expires == now {
-            self.lose(Some(channel), Fate::Expired, now);
+            self.lose(Some(channel), EventFate::Expired, now);
         } else {
-            if self.lanes.push(Waiting { bytes, expires, subject, channel: Some(channel) }) {
-                self.policy.count(Fate::Superseded);
+            if self.lanes.push(QueuedEvent { bytes, expires, subject, channel: Some(channel) }) {
+                self.policy.count(EventFate::Superseded);
             }
             self.sort_out(now);
         }
@@ -100,7 +100,7 @@ impl Flow {
     pub fn push_position(&mut self, bytes: Box<[u8]>, now: Instant) {
         if !self.is_closed {
             let expires = now + self.policy.config.max_age.0;
-            self.lanes.push(Waiting { bytes, expires, subject: None, channel: None });
+            self.lanes.push(QueuedEvent { bytes, expires, subject: None, channel: None });
             self.sort_out(now);
         }
     }
@@ -110,7 +110,7 @@ impl Flow {
         self.release(usize::MAX, now);
         for event in std::iter::from_fn(|| self.lanes.pop()).collect::<Vec<_>>() {
             if event.channel == Some(channel) {
-                self.lose(event.channel, Fate::Closed, now);
+                self.lose(event.channel, EventFate::Closed, now);
             } else {
                 self.lanes.push(event);
             }
@@ -164,7 +164,7 @@ impl Flow {
         }
         self.release(usize::MAX, now);
         while let Some(event) = self.lanes.pop() {
-            self.lose(event.channel, Fate::Closed, now);
+            self.lose(event.channel, EventFate::Closed, now);
         }
         self.give_notice(now);
         self.release(usize::MAX, now);
@@ -179,7 +179,7 @@ impl Flow {
         while (self.lanes.bytes() > max_queue || self.held() > fair)
             && let Some(event) = self.lanes.pop()
         {
-            self.lose(event.channel, Fate::Overflow, now);
+            self.lose(event.channel, EventFate::Overflow, now);
         }
         // One message may always wait.
         if self.lanes.bytes() > max_queue && self.lanes.urgent_count() > 1 {
@@ -209,11 +209,11 @@ impl Flow {
             }
             let Some(event) = self.lanes.pop() else { return };
             if is_expired {
-                self.lose(event.channel, Fate::Expired, now);
+                self.lose(event.channel, EventFate::Expired, now);
                 continue;
             }
             if !is_free {
-                self.policy.count(Fate::Sent);
+                self.policy.count(EventFate::Sent);
             }
             self.output.extend_from_slice(&event.bytes);
         }
@@ -226,7 +226,7 @@ impl Flow {
         due.map(|booking| self.budget.correct(pace, booking, bytes)).is_some()
     }
 
-    fn lose(&mut self, channel: Option<u8>, fate: Fate, now: Instant) {
+    fn lose(&mut self, channel: Option<u8>, fate: EventFate, now: Instant) {
         if let Some(channel) = channel {
             self.policy.count(fate);
             self.losses.add(channel, now);
@@ -254,7 +254,7 @@ impl Drop for Flow {
     fn drop(&mut self) {
         self.policy.open.dec();
         while let Some(event) = self.lanes.pop() {
-            event.channel.inspect(|_| self.policy.count(Fate::Closed));
+            event.channel.inspect(|_| self.policy.count(EventFate::Closed));
         }
     }
 }

@@ -21,7 +21,7 @@ pub struct Message<'a> {
 }
 
 #[derive(Default)]
-pub struct Reader {
+pub struct FrameReader {
     /// The start of a frame.
     pending: Vec<u8>,
     /// The opcode and the payload so far.
@@ -60,7 +60,7 @@ pub fn close(code: u16, why: &str) -> Box<[u8]> {
     Message { opcode: CLOSE, payload: &[&code.to_be_bytes(), why.as_bytes()].concat() }.framed()
 }
 
-impl Reader {
+impl FrameReader {
     pub fn held(&self) -> usize {
         self.pending.len() + self.fragments.as_ref().map_or(0, |(_, payload)| payload.len())
     }
@@ -121,9 +121,9 @@ impl Reader {
 }
 
 /// A frame's first byte, its length, and what follows its head.
-type Head<'a> = (u8, u64, &'a [u8]);
+type FrameHead<'a> = (u8, u64, &'a [u8]);
 
-fn head(bytes: &[u8]) -> Result<Option<Head<'_>>, Reason> {
+fn head(bytes: &[u8]) -> Result<Option<FrameHead<'_>>, Reason> {
     let &[first, second, ref rest @ ..] = bytes else { return Ok(None) };
     if first & RESERVED_BITS != 0 || second & MASKED != 0 {
         return Err(Reason::Malformed);
@@ -144,7 +144,7 @@ mod tests {
     use super::*;
 
     fn read_in_pieces(bytes: &[u8], size: usize) -> Result<Vec<u8>, Reason> {
-        let (mut reader, mut written) = (Reader::default(), Vec::new());
+        let (mut reader, mut written) = (FrameReader::default(), Vec::new());
         for piece in bytes.chunks(size) {
             reader.read(piece, 70_000, |message| written.extend(message.framed()))?;
         }

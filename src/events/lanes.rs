@@ -11,13 +11,13 @@ const OVERHEAD: usize = 192;
 #[derive(Default)]
 pub struct Lanes {
     urgent: VecDeque<Box<[u8]>>,
-    ordinary: BTreeMap<u64, Waiting>,
+    ordinary: BTreeMap<u64, QueuedEvent>,
     latest: HashMap<u64, u64>,
     arrivals: u64,
     bytes: usize,
 }
 
-pub struct Waiting {
+pub struct QueuedEvent {
     pub bytes: Box<[u8]>,
     pub expires: Instant,
     pub subject: Option<u64>,
@@ -47,7 +47,7 @@ impl Lanes {
     }
 
     /// Says whether it took the place of an older event.
-    pub fn push(&mut self, event: Waiting) -> bool {
+    pub fn push(&mut self, event: QueuedEvent) -> bool {
         self.arrivals += 1;
         let older = event.subject.and_then(|subject| self.latest.insert(subject, self.arrivals));
         let older = older.and_then(|arrival| self.ordinary.remove(&arrival));
@@ -57,11 +57,11 @@ impl Lanes {
         older.is_some()
     }
 
-    pub fn oldest(&self) -> Option<&Waiting> {
+    pub fn oldest(&self) -> Option<&QueuedEvent> {
         self.ordinary.values().next()
     }
 
-    pub fn pop(&mut self) -> Option<Waiting> {
+    pub fn pop(&mut self) -> Option<QueuedEvent> {
         let (_, event) = self.ordinary.pop_first()?;
         self.bytes -= event.bytes.len() + OVERHEAD;
         if let Some(subject) = event.subject {

@@ -14,7 +14,7 @@ pub struct Memory {
 }
 
 /// One stream's part of it.
-pub struct Share {
+pub struct MemoryShare {
     memory: Arc<Memory>,
     bytes: usize,
 }
@@ -29,7 +29,7 @@ impl Memory {
     }
 }
 
-impl Share {
+impl MemoryShare {
     pub fn of(memory: &Arc<Memory>) -> Self {
         Self { memory: Arc::clone(memory), bytes: 0 }
     }
@@ -61,7 +61,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for MemoryShare {
     fn drop(&mut self) {
         self.set(0);
     }

@@ -32,31 +32,31 @@ use self::budget::Budgets;
 use self::departure::Departures;
 use self::flow::Flow;
 use self::memory::Memory;
-use self::notice::Wording;
-use self::policy::Policy;
+use self::notice::NoticeFormat;
+use self::policy::EventPolicy;
 use crate::config::{self, Format};
-use crate::http::server::Lasting;
+use crate::http::server::LongLived;
 use crate::http::{Body, Outcome, Request, Response, Stage, Tunnel, fields};
 use crate::telemetry::log::Throttle;
 
 /// What all shaped streams share, whatever their route.
 #[derive(Default)]
-pub struct Streams {
+pub struct ShapedStreams {
     pub memory: Arc<Memory>,
     pub departures: Arc<Departures>,
 }
 
 /// One route's `events`.
 pub struct Shaper {
-    policy: Arc<Policy>,
+    policy: Arc<EventPolicy>,
     live: Arc<Live>,
 }
 
 /// What a route's open streams go by. It outlives a reload, so a new policy reaches them.
 struct Live {
-    policy: ArcSwap<Policy>,
+    policy: ArcSwap<EventPolicy>,
     budgets: Arc<Budgets>,
-    streams: Arc<Streams>,
+    streams: Arc<ShapedStreams>,
 }
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -74,10 +74,10 @@ impl Shaper {
     pub fn new(
         route: &str,
         config: &config::Events,
-        streams: &Arc<Streams>,
+        streams: &Arc<ShapedStreams>,
         previous: Option<&Self>,
     ) -> Self {
-        let policy = Arc::new(Policy::new(route, config));
+        let policy = Arc::new(EventPolicy::new(route, config));
         let fresh = || {
             let (policy, streams) = (Arc::clone(&policy).into(), Arc::clone(streams));
             Arc::new(Live { policy, budgets: Arc::default(), streams })
@@ -103,15 +103,16 @@ impl Shaper {
             && let Some(Tunnel::Bytes(app)) = response.body_mut().take_tunnel().map(|far| *far)
         {
             let flow = flow(match self.policy.config.format {
-                Format::Json => Wording::Json,
-                Format::Socketio => Wording::SocketIo(Vec::new()),
+                Format::Json => NoticeFormat::Json,
+                Format::Socketio => NoticeFormat::SocketIo(Vec::new()),
             });
             let serve = Box::new(|client| Box::pin(relay::run(flow, client, app)) as _);
             *response.body_mut() = Body::Tunnel(Box::new(Tunnel::Served(serve)));
         } else if is_readable_event_stream(&response) {
             fields::set(response.headers_mut(), CONTENT_LENGTH, None);
-            response.extensions_mut().insert(Lasting);
-            response = response.map(|app| Body::wrap(feed::Feed::start(flow(Wording::Sse), app)));
+            response.extensions_mut().insert(LongLived);
+            response =
+                response.map(|app| Body::wrap(feed::SseBody::start(flow(NoticeFormat::Sse), app)));
         }
         Ok(response)
     }

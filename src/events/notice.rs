@@ -11,14 +11,14 @@ use super::policy::Reason;
 /// A flood is taken to be over when nothing has been dropped for this long.
 const QUIET: Duration = Duration::from_secs(1);
 
-pub enum Wording {
+pub enum NoticeFormat {
     Json,
     /// With the namespaces seen so far, each as a packet's prefix.
     SocketIo(Vec<Box<str>>),
     Sse,
 }
 
-impl Wording {
+impl NoticeFormat {
     /// `name_at` is where a JSON message has its name.
     pub fn notice(&self, name: &str, name_at: &[String], channel: u8, dropped: u64) -> Box<[u8]> {
         let count = json!({ "dropped": dropped });

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::budget::Pace;
+use super::budget::EventRate;
 use super::label::Labeller;
 use crate::config;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
-pub struct Policy {
+pub struct EventPolicy {
     pub config: config::Events,
-    pub pace: Pace,
+    pub pace: EventRate,
     pub labeller: Labeller,
     pub open: Arc<Gauge>,
     fates: [Arc<Counter>; 6],
@@ -18,7 +18,7 @@ pub struct Policy {
 
 /// What became of an event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum EventFate {
     Sent,
     Critical,
     Superseded,
@@ -38,14 +38,14 @@ pub enum Reason {
     NoMemory,
 }
 
-impl Policy {
+impl EventPolicy {
     pub fn new(route: &str, config: &config::Events) -> Self {
         let fate = |name| METRICS.events.series(&[("route", route), ("result", name)]);
         let close =
             |name| METRICS.event_stream_closes.series(&[("route", route), ("reason", name)]);
         Self {
             config: config.clone(),
-            pace: Pace::new(config),
+            pace: EventRate::new(config),
             labeller: Labeller::new(config),
             open: METRICS.event_streams.series(&[("route", route)]),
             fates: ["sent", "critical", "superseded", "expired", "overflow", "closed"].map(fate),
@@ -53,7 +53,7 @@ impl Policy {
         }
     }
 
-    pub fn count(&self, fate: Fate) {
+    pub fn count(&self, fate: EventFate) {
         self.fates[fate as usize].inc();
     }
 

@@ -6,9 +6,9 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::flow::Flow;
-use super::notice::Wording;
+use super::notice::NoticeFormat;
 use super::policy::Reason;
-use super::{Shaper, Streams, frames, socketio, sse};
+use super::{ShapedStreams, Shaper, frames, socketio, sse};
 use crate::config::{self, Variables};
 use crate::http::Caller;
 
@@ -16,8 +16,8 @@ use crate::http::Caller;
 const MAX_INPUT: usize = 8 << 10;
 
 /// What a client gets of a stream that is within its rate.
-fn output(wording: Wording, feed: impl FnOnce(&mut Flow, Instant)) -> Option<Vec<u8>> {
-    let streams = Arc::new(Streams::default());
+fn output(wording: NoticeFormat, feed: impl FnOnce(&mut Flow, Instant)) -> Option<Vec<u8>> {
+    let streams = Arc::new(ShapedStreams::default());
     streams.memory.set_max(64 << 20);
     let events = json!({ "rate": "1000000/s", "critical": "alert", "latest_by": "/id" });
     let shaper =
@@ -53,8 +53,8 @@ fn as_a_browser_reads(stream: &[u8]) -> Vec<[String; 3]> {
 pub fn sse(input: &[u8]) {
     let input = &input[..input.len().min(MAX_INPUT)];
     for size in [1, 5, MAX_INPUT] {
-        let sent = output(Wording::Sse, |flow, now| {
-            let mut reader = sse::Reader::default();
+        let sent = output(NoticeFormat::Sse, |flow, now| {
+            let mut reader = sse::SseReader::default();
             input.chunks(size).for_each(|piece| reader.read(piece, flow, now));
         });
         assert_eq!(sent.as_deref().map(as_a_browser_reads), Some(as_a_browser_reads(input)));
@@ -63,7 +63,7 @@ pub fn sse(input: &[u8]) {
 
 fn reframed(input: &[u8], size: usize) -> (Vec<u8>, Result<(), Reason>) {
     const MAX_MESSAGE: usize = 300;
-    let (mut reader, mut written) = (frames::Reader::default(), Vec::new());
+    let (mut reader, mut written) = (frames::FrameReader::default(), Vec::new());
     let ended = input.chunks(size).try_for_each(|piece| {
         reader.read(piece, MAX_MESSAGE, |message| written.extend(message.framed()))?;
         // A control frame may come between fragments.
@@ -88,10 +88,10 @@ pub fn socketio(input: &[u8]) {
         [&[first, line.len().to_le_bytes()[0]], line].concat()
     };
     let mut sent: Vec<_> = input.split(|&byte| byte == b'\n').take(60).map(frame).collect();
-    let mut reader = socketio::Reader::default();
-    let got = output(Wording::SocketIo(Vec::new()), |flow, now| {
+    let mut reader = socketio::PacketReader::default();
+    let got = output(NoticeFormat::SocketIo(Vec::new()), |flow, now| {
         let take = |message: frames::Message<'_>| reader.take(&message, flow, now);
-        assert_eq!(frames::Reader::default().read(&sent.concat(), MAX_INPUT, take), Ok(()));
+        assert_eq!(frames::FrameReader::default().read(&sent.concat(), MAX_INPUT, take), Ok(()));
     });
     let got = got.unwrap_or_default();
     assert_eq!(got.len() + reader.held(), sent.concat().len());
@@ -99,5 +99,5 @@ pub fn socketio(input: &[u8]) {
         let at = sent.iter().position(|own| **own == *message.framed());
         assert!(at.map(|at| sent.remove(at)).is_some());
     };
-    assert_eq!(frames::Reader::default().read(&got, MAX_INPUT, tick_off), Ok(()));
+    assert_eq!(frames::FrameReader::default().read(&got, MAX_INPUT, tick_off), Ok(()));
 }

@@ -13,12 +13,12 @@ use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::flow::Flow;
-use super::notice::Wording;
+use super::notice::NoticeFormat;
 use super::policy::Reason;
 use super::{frames, socketio};
-use crate::http::server::Lasting;
+use crate::http::server::LongLived;
 use crate::net::tunnel::Pump;
-use crate::net::{Alarm, Stream};
+use crate::net::{LazyTimer, Stream};
 
 /// After this much of a flood, the worker's other connections get their turn.
 pub const READ_AT_ONCE: usize = 16 << 10;
@@ -30,11 +30,11 @@ struct Relay {
     client: Stream,
     app: Stream,
     upward: Pump,
-    frames: frames::Reader,
-    packets: socketio::Reader,
+    frames: frames::FrameReader,
+    packets: socketio::PacketReader,
     app_end: Option<io::Result<()>>,
     give_up_at: Option<Instant>,
-    alarm: Alarm,
+    timer: LazyTimer,
 }
 
 enum Pause {
@@ -77,11 +77,11 @@ impl Relay {
             client,
             app,
             upward: Pump::new(),
-            frames: frames::Reader::default(),
-            packets: socketio::Reader::default(),
+            frames: frames::FrameReader::default(),
+            packets: socketio::PacketReader::default(),
             app_end: None,
             give_up_at: None,
-            alarm: Alarm::new(),
+            timer: LazyTimer::new(),
         }
     }
 
@@ -93,7 +93,7 @@ impl Relay {
             self.write(cx, now)?;
             let is_stalled = !self.flow.output.is_empty();
             if is_stalled || self.flow.is_closed() {
-                let patience = if is_stalled { Lasting::PATIENCE } else { CLOSING_PATIENCE };
+                let patience = if is_stalled { LongLived::PATIENCE } else { CLOSING_PATIENCE };
                 let is_late = now >= *self.give_up_at.get_or_insert(now + patience);
                 if !is_stalled && (self.app_end.is_some() || is_late) {
                     return Poll::Ready(Ok(Pause::Finished));
@@ -105,7 +105,7 @@ impl Relay {
                 return Poll::Ready(Ok(Pause::ForOthers));
             }
             ready!(
-                self.alarm
+                self.timer
                     .poll(cx, self.give_up_at.into_iter().chain(self.flow.next_deadline()).min())
             );
         }
@@ -134,7 +134,7 @@ impl Relay {
                 flow.close_with(&message.framed(), now);
             } else if message.is_control() {
                 flow.push_protocol(message.framed(), now);
-            } else if matches!(flow.wording, Wording::SocketIo(_)) {
+            } else if matches!(flow.wording, NoticeFormat::SocketIo(_)) {
                 packets.take(&message, flow, now);
             } else {
                 flow.push_event(

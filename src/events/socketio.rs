@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::flow::Flow;
 use super::frames::Message;
 use super::label::{self, Label};
-use super::notice::Wording;
+use super::notice::NoticeFormat;
 use super::policy::Reason;
 
 /// Events of further namespaces are reported as dropped in the last of these.
@@ -26,13 +26,13 @@ enum Packet<'a> {
 }
 
 #[derive(Default)]
-pub struct Reader {
+pub struct PacketReader {
     /// A packet waits for its attachments, because a client takes nothing else between them.
     unit: Vec<u8>,
     awaited: u32,
 }
 
-impl Reader {
+impl PacketReader {
     pub fn held(&self) -> usize {
         self.unit.len()
     }
@@ -78,8 +78,8 @@ impl Reader {
 }
 
 /// `MAX_NAMESPACES` for one that there is no room for.
-fn channel(wording: &mut Wording, namespace: &str) -> u8 {
-    let Wording::SocketIo(known) = wording else { return 0 };
+fn channel(wording: &mut NoticeFormat, namespace: &str) -> u8 {
+    let NoticeFormat::SocketIo(known) = wording else { return 0 };
     let has_room = known.len() < MAX_NAMESPACES.into() && namespace.len() <= MAX_NAMESPACE_BYTES;
     if has_room && !known.iter().any(|own| **own == *namespace) {
         known.push(namespace.into());

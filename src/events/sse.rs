@@ -8,7 +8,7 @@ use super::policy::Reason;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 #[derive(Default)]
-pub struct Reader {
+pub struct SseReader {
     /// The lines of the event so far, each ending in LF, and then the start of the next.
     block: Vec<u8>,
     line_start: usize,
@@ -16,7 +16,7 @@ pub struct Reader {
     is_past_first_line: bool,
 }
 
-impl Reader {
+impl SseReader {
     pub fn read(&mut self, mut bytes: &[u8], flow: &mut Flow, now: Instant) {
         while let Some(&first) = bytes.first().filter(|_| !flow.is_closed()) {
             if std::mem::take(&mut self.is_after_cr) && first == b'\n' {

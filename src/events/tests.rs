@@ -8,7 +8,7 @@ use crate::http::Caller;
 
 struct Tab {
     flow: Flow,
-    reader: sse::Reader,
+    reader: sse::SseReader,
     seen: String,
 }
 
@@ -19,7 +19,7 @@ struct Scene {
 
 impl Scene {
     fn new(json: &str) -> Self {
-        let streams = Arc::new(Streams::default());
+        let streams = Arc::new(ShapedStreams::default());
         streams.memory.set_max(4 << 20);
         let shaper = Shaper::new("", &serde_json::from_str(json).unwrap(), &streams, None);
         // Later than every budget that the test opens.
@@ -29,8 +29,8 @@ impl Scene {
     fn tab(&self, user: &str) -> Tab {
         let caller =
             Caller { user: user.parse().ok().filter(|_| !user.is_empty()), ..Caller::default() };
-        let flow = Flow::new(&self.shaper.live, &caller, Wording::Sse);
-        Tab { flow, reader: sse::Reader::default(), seen: String::new() }
+        let flow = Flow::new(&self.shaper.live, &caller, NoticeFormat::Sse);
+        Tab { flow, reader: sse::SseReader::default(), seen: String::new() }
     }
 
     fn send(&self, tab: &mut Tab, text: &str) {
@@ -163,7 +163,7 @@ fn stalled_floods_stay_under_the_cap_together_and_leave_room_for_the_quiet() {
         }
     }
     let mut quiet = scene.tab("ann");
-    assert!(memory::Share::of(&scene.shaper.live.streams.memory).most() > 1 << 18);
+    assert!(memory::MemoryShare::of(&scene.shaper.live.streams.memory).most() > 1 << 18);
     scene.send(&mut quiet, &flood(50));
     scene.pass(5000, &mut [&mut quiet]);
     assert_eq!(quiet.take(), flood(50));

@@ -14,7 +14,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Problem, Stored};
+use super::{Problem, StoredResponse};
 use crate::net::{Stream, tunnel};
 
 pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
@@ -25,7 +25,7 @@ pub enum Body {
     Empty,
     Whole(Bytes),
     /// Brings header fields with it, which come before those of the response that it is in.
-    Stored(Arc<Stored>),
+    Stored(Arc<StoredResponse>),
     Incoming(Incoming),
     Wrapped(Box<dyn http_body::Body<Data = Bytes, Error = BodyError> + Unpin>),
     /// The far end of an upgrade or a CONNECT, which the server joins to the caller.
@@ -246,24 +246,24 @@ impl<F: FnOnce(BodyEnd<'_>)> Drop for OnEnd<F> {
 }
 
 /// What a wrapper that only looks on learns of a body.
-pub trait Onlooker: Unpin + 'static {
+pub trait BodyWatcher: Unpin + 'static {
     /// Called after each poll, with whether it gave a frame.
     fn polled(&mut self, gave_frame: bool);
 }
 
-struct Watched<O> {
+struct WatchedBody<O> {
     body: Body,
-    onlooker: O,
+    watcher: O,
 }
 
 impl Body {
     /// The onlooker is dropped with the body.
-    pub fn watch(&mut self, onlooker: impl Onlooker) {
-        *self = Self::wrap(Watched { body: std::mem::take(self), onlooker });
+    pub fn watch(&mut self, watcher: impl BodyWatcher) {
+        *self = Self::wrap(WatchedBody { body: std::mem::take(self), watcher });
     }
 }
 
-impl<O: Onlooker> http_body::Body for Watched<O> {
+impl<O: BodyWatcher> http_body::Body for WatchedBody<O> {
     type Data = Bytes;
     type Error = BodyError;
 
@@ -272,7 +272,7 @@ impl<O: Onlooker> http_body::Body for Watched<O> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
-        self.onlooker.polled(matches!(polled, Poll::Ready(Some(Ok(_)))));
+        self.watcher.polled(matches!(polled, Poll::Ready(Some(Ok(_)))));
         polled
     }
 

@@ -23,12 +23,12 @@ pub struct Caller {
 
 /// Says who a caller is to an operator, without giving a credential away.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Names {
+pub struct CallerNames {
     hides_customer: bool,
     hides_user: bool,
 }
 
-impl Names {
+impl CallerNames {
     pub fn new(config: &config::Caller) -> Self {
         let [hides_customer, hides_user] =
             [&config.customer, &config.user].map(|all| all.iter().any(Source::may_be_secret));

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use super::grpc::Code;
 use super::{Problem, ProxyError, h2_cause};
 use crate::net::DialError;
-use crate::net::tls::Flaw;
+use crate::net::tls::TlsFailure;
 
 const OTHER_VERSION: &str = "the upstream did not answer in the caller's version of HTTP";
 
@@ -14,7 +14,7 @@ impl From<&DialError> for Problem {
         let (kind, detail) = match error {
             DialError::Unresolved(_) => (ProxyError::Dns, "the upstream's name did not resolve"),
             DialError::Handshake(error) => {
-                return Flaw::behind(error).unwrap_or(Flaw::Protocol).into();
+                return TlsFailure::behind(error).unwrap_or(TlsFailure::Protocol).into();
             }
             DialError::OwnPort => {
                 (ProxyError::Prohibited, "that is one of the sidecar's own ports")
@@ -33,11 +33,13 @@ impl From<&DialError> for Problem {
     }
 }
 
-impl From<Flaw> for Problem {
-    fn from(flaw: Flaw) -> Self {
+impl From<TlsFailure> for Problem {
+    fn from(flaw: TlsFailure) -> Self {
         let kind = match flaw {
-            Flaw::OwnExpired | Flaw::OwnWrongCa | Flaw::OwnRefused => ProxyError::TlsAlert,
-            Flaw::Protocol => ProxyError::TlsProtocol,
+            TlsFailure::OwnExpired | TlsFailure::OwnWrongCa | TlsFailure::OwnRefused => {
+                ProxyError::TlsAlert
+            }
+            TlsFailure::Protocol => ProxyError::TlsProtocol,
             _ => ProxyError::TlsCertificate,
         };
         Self::new(kind, format!("the upstream {}", flaw.explained().1))
@@ -46,7 +48,7 @@ impl From<Flaw> for Problem {
 
 impl From<&hyper::Error> for Problem {
     fn from(error: &hyper::Error) -> Self {
-        if let Some(flaw) = Flaw::behind(error) {
+        if let Some(flaw) = TlsFailure::behind(error) {
             return flaw.into();
         }
         if let Some(cause) = h2_cause(error).filter(|cause| !cause.is_io()) {

@@ -59,8 +59,14 @@ impl ResponseClass {
     pub fn of_problem(problem: &Problem) -> Self {
         use ProxyError::{ConnectTimeout, ConnectionLimit, Dns, Loop, Refused, Unavailable};
         match problem.error() {
-            Dns | Refused | Unavailable | ConnectTimeout | ConnectionLimit | Loop => Self::NotSent,
-            ProxyError::TlsCertificate | ProxyError::TlsAlert => Self::NotSent,
+            Dns
+            | Refused
+            | Unavailable
+            | ConnectTimeout
+            | ConnectionLimit
+            | Loop
+            | ProxyError::TlsCertificate
+            | ProxyError::TlsAlert => Self::NotSent,
             _ => Self::of_status(problem.status()),
         }
     }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::config::Address;
 use crate::net::tls::Connector;
+use crate::route::Address;
 
 #[derive(Clone, Default)]
 pub enum Destination {

@@ -11,7 +11,7 @@ use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use tokio::time::Instant;
 
 use super::Origin;
-use crate::config::{Address, Peer};
+use crate::route::{Address, Peer};
 
 /// With these schemes a server remembers the login for the connection, and later requests on that
 /// connection carry no credentials.

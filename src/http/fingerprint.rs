@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body::{Frame, SizeHint};
 
-use super::{Body, BodyError, Outcome, Response, ResponseClass, Stored};
+use super::{Body, BodyError, Outcome, Response, ResponseClass, StoredResponse};
 
 /// Of an answer's status and body.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,7 +37,7 @@ impl Fingerprint {
         max_bytes: usize,
         ended: impl FnOnce(Option<Self>) + Unpin + 'static,
     ) {
-        Stored::unpack(response);
+        StoredResponse::unpack(response);
         let hasher = hasher(response.status());
         match response.body() {
             Body::Tunnel(_) => ended(None),
@@ -45,7 +45,7 @@ impl Fingerprint {
             _ => {
                 let body = std::mem::take(response.body_mut());
                 *response.body_mut() =
-                    Body::wrap(Tapped { body, hasher, room: max_bytes, ended: Some(ended) });
+                    Body::wrap(Fingerprinted { body, hasher, room: max_bytes, ended: Some(ended) });
             }
         }
     }
@@ -61,14 +61,14 @@ fn hasher(status: StatusCode) -> blake3::Hasher {
     hasher
 }
 
-struct Tapped<F: FnOnce(Option<Fingerprint>)> {
+struct Fingerprinted<F: FnOnce(Option<Fingerprint>)> {
     body: Body,
     hasher: blake3::Hasher,
     room: usize,
     ended: Option<F>,
 }
 
-impl<F: FnOnce(Option<Fingerprint>)> Tapped<F> {
+impl<F: FnOnce(Option<Fingerprint>)> Fingerprinted<F> {
     fn end(&mut self, is_whole: bool) {
         if let Some(ended) = self.ended.take() {
             ended(is_whole.then(|| Fingerprint::from(&self.hasher)));
@@ -76,7 +76,7 @@ impl<F: FnOnce(Option<Fingerprint>)> Tapped<F> {
     }
 }
 
-impl<F: FnOnce(Option<Fingerprint>) + Unpin> http_body::Body for Tapped<F> {
+impl<F: FnOnce(Option<Fingerprint>) + Unpin> http_body::Body for Fingerprinted<F> {
     type Data = Bytes;
     type Error = BodyError;
 
@@ -110,7 +110,7 @@ impl<F: FnOnce(Option<Fingerprint>) + Unpin> http_body::Body for Tapped<F> {
     }
 }
 
-impl<F: FnOnce(Option<Fingerprint>)> Drop for Tapped<F> {
+impl<F: FnOnce(Option<Fingerprint>)> Drop for Fingerprinted<F> {
     fn drop(&mut self) {
         self.end(false);
     }

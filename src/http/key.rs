@@ -10,7 +10,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
 use super::{Request, fields};
-use crate::config::{self, Address, Share};
+use crate::config::{self, Share};
+use crate::route::Address;
 
 /// Requests with equal keys may share an answer, if they also agree on its `Variant`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -3,17 +3,14 @@
 //! A header on every call would show to every upstream. But a loop holds one more connection with
 //! each lap, so it is enough to mark a call that needs a new one when many are already busy.
 
-use std::sync::LazyLock;
-
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tower::service_fn;
 
 use super::{Outcome, Problem, ProxyError, Request, Stage, fields};
+use crate::net::THIS_SIDECAR;
 
 const MARK: HeaderName = HeaderName::from_static("nearside-loop");
 pub const SUSPICIOUS_CONNECTIONS: usize = 64;
-
-static THIS_SIDECAR: LazyLock<String> = LazyLock::new(|| format!("{:016x}", rand::random::<u64>()));
 
 pub fn mark(headers: &mut HeaderMap) {
     if let Ok(mark) = HeaderValue::from_str(&THIS_SIDECAR) {

@@ -7,21 +7,21 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::time::Instant;
 
 use super::grpc::{self, Code};
-use super::{Body, Response, Stored};
+use super::{Body, Response, StoredResponse};
 
 /// Cheap to clone, so that a frequent refusal is worded once.
 #[derive(Debug, Clone)]
 pub struct Problem {
-    wording: Arc<Wording>,
+    details: Arc<ProblemDetails>,
 }
 
 #[derive(Debug, Clone)]
-struct Wording {
+struct ProblemDetails {
     rule: Option<(&'static str, String)>,
     error: ProxyError,
     grpc_code: Code,
     detail: String,
-    json: Arc<Stored>,
+    json: Arc<StoredResponse>,
 }
 
 macro_rules! proxy_errors {
@@ -119,63 +119,65 @@ impl Problem {
             error.name(),
             json.len()
         );
-        let json = Stored::from_lines(status, lines.as_bytes(), json.as_bytes(), Instant::now());
+        let json =
+            StoredResponse::from_lines(status, lines.as_bytes(), json.as_bytes(), Instant::now());
         let grpc_code = grpc_code(status, error);
-        let wording =
-            Arc::new(Wording { rule: None, error, grpc_code, detail, json: Arc::new(json) });
-        Self { wording }
+        let details =
+            Arc::new(ProblemDetails { rule: None, error, grpc_code, detail, json: Arc::new(json) });
+        Self { details }
     }
 
     /// The same, with more header fields. Their values come from the sidecar, never from a request.
     pub fn with(&self, fields: &[(&str, &str)]) -> Self {
-        let json = &self.wording.json;
+        let json = &self.details.json;
         let mut lines = json.lines.to_vec();
         for (name, value) in fields {
             lines.extend([name, ": ", value, "\r\n"].into_iter().flat_map(str::bytes));
         }
-        let json = Arc::new(Stored::from_lines(json.status, &lines, &json.body, json.received));
-        Self { wording: Arc::new(Wording { json, ..Wording::clone(&self.wording) }) }
+        let json =
+            Arc::new(StoredResponse::from_lines(json.status, &lines, &json.body, json.received));
+        Self { details: Arc::new(ProblemDetails { json, ..ProblemDetails::clone(&self.details) }) }
     }
 
     /// Names the rule of the config that refused the request: its kind, and its name.
     pub fn by(mut self, kind: &'static str, name: &str) -> Self {
-        Arc::make_mut(&mut self.wording).rule = Some((kind, name.to_owned()));
+        Arc::make_mut(&mut self.details).rule = Some((kind, name.to_owned()));
         self
     }
 
     /// For a failure that a gRPC client would have reported with another code than its HTTP status gives.
     pub fn with_grpc_code(mut self, code: Code) -> Self {
-        Arc::make_mut(&mut self.wording).grpc_code = code;
+        Arc::make_mut(&mut self.details).grpc_code = code;
         self
     }
 
     pub fn grpc_code(&self) -> Code {
-        self.wording.grpc_code
+        self.details.grpc_code
     }
 
     pub fn rule(&self) -> Option<(&'static str, &str)> {
-        self.wording.rule.as_ref().map(|(kind, name)| (*kind, name.as_str()))
+        self.details.rule.as_ref().map(|(kind, name)| (*kind, name.as_str()))
     }
 
     pub fn status(&self) -> StatusCode {
-        self.wording.json.status
+        self.details.json.status
     }
 
     pub fn error(&self) -> ProxyError {
-        self.wording.error
+        self.details.error
     }
 
     pub fn detail(&self) -> &str {
-        &self.wording.detail
+        &self.details.detail
     }
 
-    pub fn as_json(&self) -> &Stored {
-        &self.wording.json
+    pub fn as_json(&self) -> &StoredResponse {
+        &self.details.json
     }
 
     pub fn respond(&self, dialect: Dialect) -> Response {
         match dialect {
-            Dialect::Http => self.wording.json.respond(),
+            Dialect::Http => self.details.json.respond(),
             Dialect::Grpc => self.as_grpc(),
         }
     }

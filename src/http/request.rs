@@ -10,12 +10,13 @@ use std::sync::{Arc, LazyLock};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
+use super::header_case::HeaderCase;
 use super::server::InterimSink;
-use super::spelling::Spelling;
 use super::{
-    Body, Caller, Destination, Dialect, Downstream, Key, Origin, Remedy, RequestClass, Route, Trail,
+    Body, Caller, Destination, Dialect, Downstream, Key, Origin, Remedy, RequestClass, Route,
+    SpanHandle,
 };
-use crate::config::Peer;
+use crate::route::Peer;
 
 /// Boxed, since every stage's future would otherwise hold and copy a request of its own.
 #[derive(Default)]
@@ -24,9 +25,9 @@ pub struct Request(Box<Parts>);
 #[derive(Default)]
 struct Parts {
     message: http::Request<Body>,
-    spelling: Spelling,
+    header_case: HeaderCase,
     interims: Option<InterimSink>,
-    trail: Option<Arc<Trail>>,
+    span: Option<Arc<SpanHandle>>,
     downstream: Option<Rc<Downstream>>,
     route: Option<Arc<Route>>,
     destination: Destination,
@@ -71,17 +72,18 @@ pub struct Hints {
 
 impl Request {
     pub fn new(message: http::Request<Body>) -> Self {
-        Self::from_http1(message, Spelling::default(), None)
+        Self::from_http1(message, HeaderCase::default(), None)
     }
 
     pub(super) fn from_http1(
         message: http::Request<Body>,
-        spelling: Spelling,
+        header_case: HeaderCase,
         interims: Option<InterimSink>,
     ) -> Self {
         let mut request = Self::default();
         request.0.hints.dialect = Dialect::of(message.headers());
-        (request.0.message, request.0.spelling, request.0.interims) = (message, spelling, interims);
+        (request.0.message, request.0.header_case, request.0.interims) =
+            (message, header_case, interims);
         request
     }
 
@@ -95,9 +97,9 @@ impl Request {
         let own = &*self.0;
         Self(Box::new(Parts {
             message,
-            spelling: own.spelling.clone(),
+            header_case: own.header_case.clone(),
             interims: None,
-            trail: own.trail.clone(),
+            span: own.span.clone(),
             downstream: own.downstream.clone(),
             route: own.route.clone(),
             destination: own.destination.clone(),
@@ -202,22 +204,22 @@ impl Request {
     }
 
     /// Set when the request has a span.
-    pub fn trail(&self) -> Option<&Arc<Trail>> {
-        self.0.trail.as_ref()
+    pub fn span(&self) -> Option<&Arc<SpanHandle>> {
+        self.0.span.as_ref()
     }
 
-    pub fn set_trail(&mut self, trail: Option<Arc<Trail>>) {
-        self.0.trail = trail;
+    pub fn set_span(&mut self, span: Option<Arc<SpanHandle>>) {
+        self.0.span = span;
     }
 
     pub fn note(&self, remedy: Remedy) {
-        if let Some(trail) = self.trail() {
-            trail.notes.lock().remedy = Some(remedy);
+        if let Some(span) = self.span() {
+            span.notes.lock().remedy = Some(remedy);
         }
     }
 
-    pub fn spelling_mut(&mut self) -> &mut Spelling {
-        &mut self.0.spelling
+    pub fn header_case_mut(&mut self) -> &mut HeaderCase {
+        &mut self.0.header_case
     }
 
     /// Takes the message out for hyper to send. It can be put back through `deref_mut`.

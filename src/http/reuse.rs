@@ -11,7 +11,7 @@ use super::{Key, Request, RequestClass, Variant, fields};
 
 /// What a request will take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Demand {
+pub enum ReuseMode {
     Any,
     /// Only an answer fetched for it, which may then be stored.
     Anew,
@@ -19,7 +19,7 @@ pub enum Demand {
     Bypass,
 }
 
-impl Demand {
+impl ReuseMode {
     pub fn of(request: &Request) -> Self {
         if request.method() != Method::GET
             || !request.body().is_empty()

@@ -4,7 +4,8 @@ use std::any::{Any, TypeId};
 use std::sync::Arc;
 
 use super::{Request, Sharing, target};
-use crate::config::{Mode, Pattern};
+use crate::config::Mode;
+use crate::route::Pattern;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Direction {

@@ -11,11 +11,11 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use tokio::time::Instant;
 
-use super::spelling::Spelling;
+use super::header_case::HeaderCase;
 use super::{Body, Problem, Response, fields};
 
 #[derive(Debug)]
-pub struct Stored {
+pub struct StoredResponse {
     pub status: StatusCode,
     /// Each ends in CRLF. `Content-Length` is among them, and `Age` is not.
     pub lines: Bytes,
@@ -25,7 +25,7 @@ pub struct Stored {
     pub received: Instant,
 }
 
-impl Stored {
+impl StoredResponse {
     /// Copies everything: a slice of a connection's buffer would keep all of that buffer alive.
     pub fn new(mut head: Parts, body: &[u8], received: Instant) -> Self {
         let headers = &mut head.headers;
@@ -47,7 +47,7 @@ impl Stored {
         let mut lines = BytesMut::new();
         fields::write(&mut lines, &head.headers);
         lines.truncate(lines.len() - b"\r\n".len());
-        head.extensions.remove::<Spelling>().unwrap_or_default().apply(&mut lines);
+        head.extensions.remove::<HeaderCase>().unwrap_or_default().apply(&mut lines);
         Self::from_lines(head.status, &lines, body, received)
     }
 
@@ -118,8 +118,8 @@ impl Stored {
     pub fn unpack(response: &mut Response) {
         let Body::Stored(stored) = response.body() else { return };
         let (mut headers, body) = (stored.headers(), stored.body.clone());
-        let spelling = Spelling::of_lines(&stored.lines);
-        response.extensions_mut().insert(spelling);
+        let header_case = HeaderCase::of_lines(&stored.lines);
+        response.extensions_mut().insert(header_case);
         for (name, value) in response.headers() {
             headers.append(name, value.clone());
         }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::KubeError;
 use super::pod::{DRAINED_PATH, HOOK_DIRECTORY, PROBES_PORT};
-use super::probes::{Check, Probe};
+use super::probes::{Probe, ProbeCheck};
 
 /// The kubelet ends a hook with the grace period.
 pub const NO_LIMIT: u32 = 86_400;
@@ -71,7 +71,7 @@ impl Hook {
     async fn await_drain(&self) {
         if self.awaits_drain {
             let check =
-                Check::Http { path: DRAINED_PATH.into(), is_tls: false, headers: Vec::new() };
+                ProbeCheck::Http { path: DRAINED_PATH.into(), is_tls: false, headers: Vec::new() };
             let wait = Probe { port: PROBES_PORT, seconds: NO_LIMIT, check };
             // With no sidecar there is no drain, and the app's own hook is still due.
             let _ = wait.run(Ipv4Addr::LOCALHOST.into(), &HeaderMap::new()).await;

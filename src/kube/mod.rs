@@ -13,7 +13,7 @@ mod wire;
 
 use std::time::SystemTime;
 
-pub use self::agent::{Agent, Finder, Place};
+pub use self::agent::{AddressInfo, Agent, Finder};
 pub use self::pod::{DRAINED_PATH, PROBE_PATH};
 pub use self::probes::Probes;
 

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 
 use super::probes::Probe;
-use crate::config::{Mode, Span};
+use crate::config::{HumanDuration, Mode};
 
 /// Only what has both is not captured, so an app may well have one of them.
 pub const USER: u32 = 6470;
@@ -44,8 +44,8 @@ pub struct Settings {
     pub capture: Capture,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
-    pub drain_delay: Option<Span>,
-    pub drain_timeout: Option<Span>,
+    pub drain_delay: Option<HumanDuration>,
+    pub drain_timeout: Option<HumanDuration>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub probes: Vec<Probe>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::KubeError;
-use crate::config::Address;
 use crate::http::remote::{self, Remote, RemoteConnector};
 use crate::http::{Problem, fields};
 use crate::net::tls::Connector;
-use crate::net::{Dialer, Reach};
+use crate::net::{AddressSource, Dialer};
+use crate::route::Address;
 
 const MAX_REDIRECTS: usize = 10;
 /// A message of two bytes, whose first field is 1.
@@ -26,12 +26,12 @@ const GRPC_SERVING: &[u8] = b"\0\0\0\0\x02\x08\x01";
 pub struct Probe {
     pub port: u16,
     pub seconds: u32,
-    pub check: Check,
+    pub check: ProbeCheck,
 }
 
 #[derive(Debug, Clone, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Check {
+pub enum ProbeCheck {
     Tcp,
     Http { path: String, is_tls: bool, headers: Vec<(String, String)> },
     Grpc { service: String },
@@ -57,14 +57,15 @@ impl Probe {
         let app = SocketAddr::new(pod, self.port);
         let check = async {
             match &self.check {
-                Check::Tcp => {
-                    let connected = Dialer::default().dial(&Address::Ip(app), Reach::App).await;
+                ProbeCheck::Tcp => {
+                    let connected =
+                        Dialer::default().dial(&Address::Ip(app), AddressSource::App).await;
                     connected.map(drop).map_err(|error| Problem::from(&error).detail().into())
                 }
-                Check::Http { path, is_tls, headers } => {
+                ProbeCheck::Http { path, is_tls, headers } => {
                     get(app, *is_tls, path, &headers_for(app, headers, kubelet)?).await
                 }
-                Check::Grpc { service } => check_health(app, service).await,
+                ProbeCheck::Grpc { service } => check_health(app, service).await,
             }
         };
         timeout(Duration::from_secs(self.seconds.into()), check).await?
@@ -199,20 +200,20 @@ mod tests {
         port
     }
 
-    async fn run(port: u16, check: Check) -> String {
+    async fn run(port: u16, check: ProbeCheck) -> String {
         let probed = Probe { port, seconds: 20, check }.run(POD, &HeaderMap::new()).await;
         probed.map_or_else(|error| error.to_string(), |()| "ok".into())
     }
 
-    fn http(path: &str) -> Check {
-        Check::Http { path: path.into(), is_tls: false, headers: Vec::new() }
+    fn http(path: &str) -> ProbeCheck {
+        ProbeCheck::Http { path: path.into(), is_tls: false, headers: Vec::new() }
     }
 
     #[tokio::test]
     async fn each_kind_of_probe_reaches_the_app_and_says_why_it_failed() {
         let port = start_app().await;
-        assert_eq!(run(port, Check::Tcp).await, "ok");
-        assert_eq!(run(port, Check::Grpc { service: String::new() }).await, "ok");
+        assert_eq!(run(port, ProbeCheck::Tcp).await, "ok");
+        assert_eq!(run(port, ProbeCheck::Grpc { service: String::new() }).await, "ok");
         assert_eq!(run(port, http("moved")).await, "ok");
         assert_eq!(run(port, http("/round")).await, "the app redirected ten times");
         assert_eq!(run(port, http("/down")).await, "the app answered 500");
@@ -220,7 +221,7 @@ mod tests {
         // Bound, so that no other test takes the port, but not listening.
         let closed = tokio::net::TcpSocket::new_v4().unwrap();
         closed.bind((POD, 0).into()).unwrap();
-        for check in [Check::Tcp, http("/up")] {
+        for check in [ProbeCheck::Tcp, http("/up")] {
             let said = run(closed.local_addr().unwrap().port(), check).await;
             assert_eq!(said, "the upstream refused the connection");
         }

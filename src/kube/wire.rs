@@ -9,9 +9,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::config::{Identity, Protocol};
+use crate::config::Protocol;
+use crate::route::Identity;
 
-/// Takes a `Question`. Gives a `State` once it differs from the one seen, or 204 after `HOLD`.
+/// Takes a `Question`. Gives a `DesiredState` once it differs from the one seen, or 204 after `HOLD`.
 pub const STATE_PATH: &str = "/v1/state";
 /// Takes a signing request in PEM, and gives a `Certificate`.
 pub const CERTIFICATE_PATH: &str = "/v1/certificate";
@@ -31,14 +32,14 @@ pub struct Question {
 
 /// All that one sidecar needs. It has no `Debug`, since it holds keys.
 #[derive(Clone, Deserialize, Serialize)]
-pub struct State {
+pub struct DesiredState {
     pub digest: u64,
     pub mesh: Mesh,
     pub own: Own,
     pub services: BTreeMap<String, Service>,
     pub catalog_digest: u64,
     /// Left out when the sidecar has it.
-    pub catalog: Option<Vec<Entry>>,
+    pub catalog: Option<Vec<CatalogEntry>>,
 }
 
 #[derive(Clone, Default, Hash, Deserialize, Serialize)]
@@ -62,7 +63,7 @@ pub struct Own {
 
 /// One port of a Service. Every sidecar knows of all, so that it can call one unaided.
 #[derive(Clone, Hash, Deserialize, Serialize)]
-pub struct Entry {
+pub struct CatalogEntry {
     pub name: String,
     /// `service.namespace`.
     pub host: String,
@@ -79,11 +80,11 @@ pub struct Service {
     pub uid: String,
     pub policy: Option<Json>,
     /// Absent when it is for Kubernetes to choose the endpoint.
-    pub endpoints: Option<Vec<Endpoint>>,
+    pub endpoints: Option<Vec<PodEndpoint>>,
 }
 
 #[derive(Clone, Hash, Deserialize, Serialize)]
-pub struct Endpoint {
+pub struct PodEndpoint {
     pub address: SocketAddr,
     /// Absent for one with no sidecar.
     pub identity: Option<Identity>,

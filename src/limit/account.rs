@@ -17,12 +17,12 @@ const MIN_CREDIT: f64 = 8.0;
 const CONTESTED: f64 = 0.02;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Terms {
+pub struct SharedRate {
     pub per_second: f64,
     pub burst: f64,
 }
 
-impl Terms {
+impl SharedRate {
     /// A smaller burst could not hold what is earned between two settlements.
     pub fn new(per_second: f64, burst: f64) -> Self {
         Self { per_second, burst: burst.max(per_second * HORIZON) }
@@ -36,7 +36,7 @@ impl Terms {
 /// Times are in seconds, and amounts in requests.
 #[derive(Debug)]
 pub struct Account {
-    terms: Terms,
+    terms: SharedRate,
     updated: f64,
     /// The most that the shared bucket can hold now. Below zero, it is in debt.
     estimate: f64,
@@ -45,11 +45,11 @@ pub struct Account {
     leased: f64,
     demand: f64,
     last_report: f64,
-    turn: Turn,
+    turn: SettleTime,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
+pub enum SettleTime {
     None,
     NextTick,
     Now,
@@ -58,8 +58,8 @@ pub enum Turn {
 
 /// What a replica tells Redis.
 #[derive(Debug, Clone, Copy)]
-pub struct Report {
-    pub terms: Terms,
+pub struct UsageReport {
+    pub terms: SharedRate,
     /// What to start from if Redis has lost the bucket.
     pub estimate: f64,
     /// Below zero when a lease is given back.
@@ -68,13 +68,13 @@ pub struct Report {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Reply {
+pub struct SettleReply {
     pub granted: f64,
     pub left: f64,
 }
 
 impl Account {
-    pub fn new(terms: Terms, now: f64) -> Self {
+    pub fn new(terms: SharedRate, now: f64) -> Self {
         Self {
             terms,
             updated: now,
@@ -84,11 +84,11 @@ impl Account {
             leased: 0.0,
             demand: 0.0,
             last_report: f64::NEG_INFINITY,
-            turn: Turn::None,
+            turn: SettleTime::None,
         }
     }
 
-    pub fn spend(&mut self, terms: Terms, replicas: f64, now: f64) -> Result<(), Duration> {
+    pub fn spend(&mut self, terms: SharedRate, replicas: f64, now: f64) -> Result<(), Duration> {
         let wait = self.wait(terms, replicas, now);
         self.demand += 1.0;
         if !wait.is_zero() {
@@ -110,7 +110,7 @@ impl Account {
         self.demand = (self.demand - 1.0).max(0.0);
     }
 
-    pub fn wait(&mut self, terms: Terms, replicas: f64, now: f64) -> Duration {
+    pub fn wait(&mut self, terms: SharedRate, replicas: f64, now: f64) -> Duration {
         self.refill(replicas, now);
         self.terms = terms;
         self.estimate = self.estimate.min(terms.burst);
@@ -123,23 +123,23 @@ impl Account {
     }
 
     /// The queue that the account must be added to, if it is not in that one already.
-    pub fn take_turn(&mut self, replicas: f64, now: f64) -> Option<Turn> {
+    pub fn take_turn(&mut self, replicas: f64, now: f64) -> Option<SettleTime> {
         let is_contested =
             self.estimate < 1.0 && self.unreported >= (self.terms.per_second * CONTESTED).max(2.0);
         let is_urgent = is_contested || self.unreported >= self.terms.credit(replicas) / 2.0;
         let turn = match self.turn {
             _ if self.unreported == 0.0 && self.leased == 0.0 => return None,
-            Turn::None if now >= self.last_report + TICK.as_secs_f64() => Turn::Now,
-            Turn::None | Turn::NextTick if is_urgent => Turn::Now,
-            Turn::None => Turn::NextTick,
-            Turn::NextTick | Turn::Now | Turn::Underway => return None,
+            SettleTime::None if now >= self.last_report + TICK.as_secs_f64() => SettleTime::Now,
+            SettleTime::None | SettleTime::NextTick if is_urgent => SettleTime::Now,
+            SettleTime::None => SettleTime::NextTick,
+            SettleTime::NextTick | SettleTime::Now | SettleTime::Underway => return None,
         };
         self.turn = turn;
         Some(turn)
     }
 
     /// `None` when the account is no longer waiting in that queue.
-    pub fn report(&mut self, queue: Turn, replicas: f64, now: f64) -> Option<Report> {
+    pub fn report(&mut self, queue: SettleTime, replicas: f64, now: f64) -> Option<UsageReport> {
         if self.turn != queue {
             return None;
         }
@@ -147,7 +147,7 @@ impl Account {
         let per_second = self.demand / (now - self.last_report).max(HORIZON / 20.0);
         let needed = (per_second.min(self.terms.per_second) * HORIZON).floor();
         let given_back = (self.leased - needed).max(0.0);
-        let report = Report {
+        let report = UsageReport {
             terms: self.terms,
             estimate: self.estimate + self.unreported,
             spent: self.unreported - given_back,
@@ -155,15 +155,15 @@ impl Account {
         };
         self.leased -= given_back;
         (self.unreported, self.demand, self.last_report) = (0.0, 0.0, now);
-        self.turn = Turn::Underway;
+        self.turn = SettleTime::Underway;
         Some(report)
     }
 
     /// With no reply, what was spent stays on this replica's own share and is not reported again.
-    pub fn settle(&mut self, reply: Option<Reply>, replicas: f64, now: f64) {
+    pub fn settle(&mut self, reply: Option<SettleReply>, replicas: f64, now: f64) {
         self.refill(replicas, now);
-        self.turn = Turn::None;
-        if let Some(Reply { granted, left }) = reply {
+        self.turn = SettleTime::None;
+        if let Some(SettleReply { granted, left }) = reply {
             self.leased += granted;
             self.estimate = left - self.unreported;
             self.credit_used = self.credit_used.min(self.unreported);
@@ -172,7 +172,9 @@ impl Account {
 
     pub fn is_as_new(&mut self, replicas: f64, now: f64) -> bool {
         self.refill(replicas, now);
-        self.turn == Turn::None && self.estimate >= self.terms.burst && self.credit_used == 0.0
+        self.turn == SettleTime::None
+            && self.estimate >= self.terms.burst
+            && self.credit_used == 0.0
     }
 
     fn refill(&mut self, replicas: f64, now: f64) {
@@ -189,8 +191,8 @@ mod tests {
 
     /// Replicas and a stand-in for the script, a millisecond at a time.
     struct Fleet {
-        terms: Terms,
-        accounts: Vec<(Account, Option<Result<Reply, ()>>)>,
+        terms: SharedRate,
+        accounts: Vec<(Account, Option<Result<SettleReply, ()>>)>,
         tokens: Option<f64>,
         is_redis_up: bool,
         millis: u32,
@@ -199,7 +201,7 @@ mod tests {
 
     impl Fleet {
         fn new(replicas: u32, per_second: f64, burst: f64) -> Self {
-            let terms = Terms::new(per_second, burst);
+            let terms = SharedRate::new(per_second, burst);
             let accounts = (0..replicas).map(|_| (Account::new(terms, 0.0), None)).collect();
             Self { terms, accounts, tokens: None, is_redis_up: true, millis: 0, reports: 0 }
         }
@@ -212,7 +214,8 @@ mod tests {
         fn step(&mut self, load: &impl Fn(u32) -> u32) -> u32 {
             self.millis += 1;
             let replicas = f64::from(u32::try_from(self.accounts.len()).unwrap());
-            let (now, Terms { per_second, burst }) = (f64::from(self.millis) / 1000.0, self.terms);
+            let (now, SharedRate { per_second, burst }) =
+                (f64::from(self.millis) / 1000.0, self.terms);
             self.tokens = self.tokens.map(|tokens| (tokens + per_second / 1000.0).min(burst));
             let mut admitted = 0;
             for ((account, underway), number) in self.accounts.iter_mut().zip(0..) {
@@ -224,8 +227,10 @@ mod tests {
                     account.settle(reply.ok(), replicas, now);
                 }
                 account.take_turn(replicas, now);
-                let queues =
-                    [Some(Turn::Now), millis.is_multiple_of(100).then_some(Turn::NextTick)];
+                let queues = [
+                    Some(SettleTime::Now),
+                    millis.is_multiple_of(100).then_some(SettleTime::NextTick),
+                ];
                 let report =
                     queues.into_iter().find_map(|queue| account.report(queue?, replicas, now));
                 *underway = report.map(|report| {
@@ -233,7 +238,7 @@ mod tests {
                     self.reports += 1;
                     let tokens = (self.tokens.unwrap_or(report.estimate) - report.spent).min(burst);
                     let granted = report.wanted.min(tokens.floor()).max(0.0);
-                    Ok(Reply { granted, left: *self.tokens.insert(tokens - granted) })
+                    Ok(SettleReply { granted, left: *self.tokens.insert(tokens - granted) })
                 });
             }
             admitted

@@ -9,28 +9,28 @@ use tokio::time::Instant;
 use super::bucket::Bucket;
 use super::ledger::Ledger;
 use super::offenders::Offenders;
-use super::table::{Id, Table};
-use super::tier::Pace;
+use super::table::{Id, ShardedTable};
+use super::tier::TierRate;
 
-pub struct Counts {
+pub struct LimitCounters {
     epoch: Instant,
-    buckets: Table<Bucket>,
+    buckets: ShardedTable<Bucket>,
     /// Takes the place of `buckets` when replicas count together.
     pub ledger: Option<Arc<Ledger>>,
-    in_flight: Table<u32>,
+    in_flight: ShardedTable<u32>,
     pub offenders: Offenders,
 }
 
 /// One of a caller's requests in flight, until it is dropped.
-pub struct Seat(Arc<Counts>, Id);
+pub struct InFlightPermit(Arc<LimitCounters>, Id);
 
-impl Counts {
+impl LimitCounters {
     pub fn new(shared_as: Option<String>) -> Self {
         Self {
             epoch: Instant::now(),
-            buckets: Table::default(),
+            buckets: ShardedTable::default(),
             ledger: shared_as.map(|name| Arc::new(Ledger::new(name))),
-            in_flight: Table::default(),
+            in_flight: ShardedTable::default(),
             offenders: Offenders::default(),
         }
     }
@@ -40,7 +40,7 @@ impl Counts {
         &self,
         id: Id,
         digest: impl FnOnce() -> u128,
-        pace: &Pace,
+        pace: &TierRate,
         now: Instant,
     ) -> Result<Id, Duration> {
         let spend =
@@ -59,7 +59,7 @@ impl Counts {
     }
 
     /// How long until `spend` would succeed.
-    pub fn wait(&self, id: Id, pace: &Pace, now: Instant) -> Duration {
+    pub fn wait(&self, id: Id, pace: &TierRate, now: Instant) -> Duration {
         let wait = |bucket: &mut Bucket| bucket.wait(pace.alone, self.nanos(now));
         match &self.ledger {
             Some(ledger) => ledger.wait(id, pace.shared, now),
@@ -67,10 +67,10 @@ impl Counts {
         }
     }
 
-    pub fn seat(self: &Arc<Self>, id: Id, most: u32) -> Option<Seat> {
+    pub fn permit(self: &Arc<Self>, id: Id, most: u32) -> Option<InFlightPermit> {
         let take = |id, taken: &mut u32| {
             (*taken < most).then(|| *taken += 1)?;
-            Some(Seat(Arc::clone(self), id))
+            Some(InFlightPermit(Arc::clone(self), id))
         };
         self.in_flight.update(id, |_| 0, take)
     }
@@ -90,7 +90,7 @@ impl Counts {
     }
 }
 
-impl Drop for Seat {
+impl Drop for InFlightPermit {
     fn drop(&mut self) {
         self.0.in_flight.if_present(self.1, |taken| *taken -= 1);
     }

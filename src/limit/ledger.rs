@@ -12,9 +12,10 @@ use redis::Script;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::account::{Account, Reply, Report, TICK, Terms, Turn};
-use super::table::{Id, Table};
-use crate::cluster::{Link, Session, THIS_SIDECAR};
+use super::account::{Account, SettleReply, SettleTime, SharedRate, TICK, UsageReport};
+use super::table::{Id, ShardedTable};
+use crate::net::THIS_SIDECAR;
+use crate::redis::{RedisLink, RedisSession};
 
 const REPORTS_AT_ONCE: usize = 256;
 /// Lets the reports of a busy moment share a write.
@@ -30,7 +31,7 @@ pub struct Ledger {
     /// The same in every sidecar that counts together with this one.
     name: String,
     epoch: Instant,
-    accounts: Table<Row>,
+    accounts: ShardedTable<Row>,
     replicas: AtomicU32,
     /// An account is in each once at most, so the table's cap bounds them.
     now: Mutex<Vec<Id>>,
@@ -48,7 +49,7 @@ impl Ledger {
         Self {
             name,
             epoch: Instant::now(),
-            accounts: Table::default(),
+            accounts: ShardedTable::default(),
             replicas: AtomicU32::new(1),
             now: Mutex::default(),
             next_tick: Mutex::default(),
@@ -61,7 +62,7 @@ impl Ledger {
         &self,
         id: Id,
         digest: impl FnOnce() -> u128,
-        terms: Terms,
+        terms: SharedRate,
         now: Instant,
     ) -> Result<Id, Duration> {
         let (replicas, now) = (self.replicas(), self.seconds(now));
@@ -80,7 +81,7 @@ impl Ledger {
         self.accounts.if_present(id, |row| row.account.refund());
     }
 
-    pub fn wait(&self, id: Id, terms: Terms, now: Instant) -> Duration {
+    pub fn wait(&self, id: Id, terms: SharedRate, now: Instant) -> Duration {
         let wait = |row: &mut Row| row.account.wait(terms, self.replicas(), self.seconds(now));
         self.accounts.if_present(id, wait).unwrap_or_default()
     }
@@ -95,11 +96,11 @@ impl Ledger {
         self.replicas.load(Ordering::Relaxed)
     }
 
-    pub async fn run(self: Arc<Self>, link: Rc<Link>) {
+    pub async fn run(self: Arc<Self>, link: Rc<RedisLink>) {
         tokio::join!(self.settle_for_ever(&link), self.count_replicas(&link));
     }
 
-    async fn settle_for_ever(&self, link: &Link) {
+    async fn settle_for_ever(&self, link: &RedisLink) {
         let mut tick = Instant::now();
         loop {
             if self.next_tick.lock().is_empty() {
@@ -108,16 +109,16 @@ impl Ledger {
             } else {
                 let _ = timeout_at(tick, self.wanted.notified()).await;
             }
-            self.settle_all(Turn::Now, link).await;
+            self.settle_all(SettleTime::Now, link).await;
             if Instant::now() >= tick {
                 tick = Instant::now() + TICK;
-                self.settle_all(Turn::NextTick, link).await;
+                self.settle_all(SettleTime::NextTick, link).await;
             }
             sleep(PAUSE).await;
         }
     }
 
-    async fn settle_all(&self, queue: Turn, link: &Link) {
+    async fn settle_all(&self, queue: SettleTime, link: &RedisLink) {
         let waiting = std::mem::take(&mut *self.queue(queue).lock());
         for some in waiting.chunks(REPORTS_AT_ONCE) {
             let session = link.session();
@@ -125,7 +126,7 @@ impl Ledger {
         }
     }
 
-    async fn settle(&self, id: Id, queue: Turn, session: Option<&Session>) {
+    async fn settle(&self, id: Id, queue: SettleTime, session: Option<&RedisSession>) {
         let report = self.accounts.if_present(id, |Row { digest, account }| {
             Some((*digest, account.report(queue, self.replicas(), self.seconds(Instant::now()))?))
         });
@@ -142,15 +143,20 @@ impl Ledger {
         self.enqueue(id, turn.flatten());
     }
 
-    async fn send(&self, session: &Session, digest: u128, report: Report) -> Option<Reply> {
-        let Report { terms, estimate, spent, wanted } = report;
+    async fn send(
+        &self,
+        session: &RedisSession,
+        digest: u128,
+        report: UsageReport,
+    ) -> Option<SettleReply> {
+        let UsageReport { terms, estimate, spent, wanted } = report;
         let mut script = SETTLE.key(session.key(format_args!("limit:{}:{digest:032x}", self.name)));
         script.arg(&[terms.per_second, terms.burst, estimate, spent, wanted]);
         let (granted, left): (f64, f64) = session.run(script).await?;
-        (granted.is_finite() && left.is_finite()).then_some(Reply { granted, left })
+        (granted.is_finite() && left.is_finite()).then_some(SettleReply { granted, left })
     }
 
-    async fn count_replicas(&self, link: &Link) {
+    async fn count_replicas(&self, link: &RedisLink) {
         let mut counts = VecDeque::new();
         loop {
             let session = link.connected().await;
@@ -165,7 +171,7 @@ impl Ledger {
         }
     }
 
-    fn enqueue(&self, id: Id, turn: Option<Turn>) {
+    fn enqueue(&self, id: Id, turn: Option<SettleTime>) {
         let Some(turn) = turn else { return };
         let mut queue = self.queue(turn).lock();
         queue.push(id);
@@ -174,8 +180,8 @@ impl Ledger {
         }
     }
 
-    fn queue(&self, turn: Turn) -> &Mutex<Vec<Id>> {
-        if turn == Turn::Now { &self.now } else { &self.next_tick }
+    fn queue(&self, turn: SettleTime) -> &Mutex<Vec<Id>> {
+        if turn == SettleTime::Now { &self.now } else { &self.next_tick }
     }
 
     fn replicas(&self) -> f64 {

@@ -21,16 +21,17 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 use tower::service_fn;
 
-use self::counts::{Counts, Seat};
+use self::counts::{InFlightPermit, LimitCounters};
 pub use self::offenders::Offender;
 use self::refusal::Quota;
 use self::subject::Subject;
 use self::table::Id;
 use self::tier::{Tier, Tiers};
-use crate::cluster::Link;
-use crate::config::{self, Config, Mode, Pattern, Per, Readings, Scope};
-use crate::http::{Body, Names, Onlooker, Outcome, Problem, Request, Stage, fields};
-use crate::net::Task;
+use crate::config::{self, Config, Mode, Per, Scope};
+use crate::http::{Body, BodyWatcher, CallerNames, Outcome, Problem, Request, Stage, fields};
+use crate::net::{Task, spawn_owned};
+use crate::redis::RedisLink;
+use crate::route::{PathReadings, Pattern};
 use crate::telemetry::{Counter, Gauge, METRICS};
 
 #[derive(Default)]
@@ -44,8 +45,8 @@ struct Limit {
     except: Vec<Pattern>,
     tiers: Tiers,
     is_observed: bool,
-    names: Names,
-    counts: Arc<Counts>,
+    names: CallerNames,
+    counts: Arc<LimitCounters>,
     settler: Option<Arc<Task>>,
     refusals: Arc<Counter>,
     buckets_in_use: Arc<Gauge>,
@@ -54,7 +55,7 @@ struct Limit {
 
 /// A request's places among those in flight.
 #[derive(Default)]
-struct Seats(Vec<Seat>);
+struct InFlightPermits(Vec<InFlightPermit>);
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
@@ -63,7 +64,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
 async fn serve(request: Request, next: impl Stage) -> Outcome {
     let permits = match request.route().policy::<Limits>() {
         Some(limits) => limits.admit_request(&request)?,
-        None => Seats::default(),
+        None => InFlightPermits::default(),
     };
     if permits.0.is_empty() {
         return next.send(request).await;
@@ -78,14 +79,14 @@ impl Limits {
         self.0.is_empty()
     }
 
-    fn admit_request(&self, request: &Request) -> Result<Seats, Problem> {
-        let path = &Readings::of(request.method(), request.uri().path());
+    fn admit_request(&self, request: &Request) -> Result<InFlightPermits, Problem> {
+        let path = &PathReadings::of(request.method(), request.uri().path());
         let (caller, client, route) = (request.caller(), request.client(), &request.route().label);
         self.admit(&Subject { caller, client, path, route }, request.now())
     }
 
     /// A limit that `previous` also has keeps its buckets, whatever its new rate.
-    pub fn new(config: &Config, previous: &Self, link: &Rc<Link>) -> Self {
+    pub fn new(config: &Config, previous: &Self, link: &Rc<RedisLink>) -> Self {
         let limits = config.inbound.limits.iter();
         let mut limits: Vec<_> =
             limits.map(|own| Limit::new(own, config, previous, link)).collect();
@@ -96,16 +97,16 @@ impl Limits {
     }
 
     /// Spends one request from every limit, or from none.
-    fn admit(&self, subject: &Subject<'_>, now: Instant) -> Result<Seats, Problem> {
+    fn admit(&self, subject: &Subject<'_>, now: Instant) -> Result<InFlightPermits, Problem> {
         let mut spent: SmallVec<[(&Limit, Id); 4]> = SmallVec::new();
-        let mut seats = Seats::default();
+        let mut permits = InFlightPermits::default();
         for (at, limit) in self.0.iter().enumerate() {
             let Some((tier, per)) = limit.tier_of(subject) else { continue };
             let id = subject.id(per);
             let mut excess = None;
             if let Some(most) = tier.in_flight {
-                match limit.counts.seat(id, most) {
-                    Some(seat) => seats.0.push(seat),
+                match limit.counts.permit(id, most) {
+                    Some(permit) => permits.0.push(permit),
                     None => {
                         excess =
                             Some((&tier.too_many, Quota::InFlight(most), limit.wait(subject, now)));
@@ -134,7 +135,7 @@ impl Limits {
                 .map(|wider| wider.wait(subject, now));
             return Err(refusal.word(&limit.name, per, quota, wider_waits.fold(wait, Ord::max)));
         }
-        Ok(seats)
+        Ok(permits)
     }
 
     /// The worst is first.
@@ -161,7 +162,7 @@ impl Limits {
 }
 
 impl Limit {
-    fn new(own: &config::Limit, config: &Config, previous: &Limits, link: &Rc<Link>) -> Self {
+    fn new(own: &config::Limit, config: &Config, previous: &Limits, link: &Rc<RedisLink>) -> Self {
         let shared_as = match own.scope {
             Scope::Pod => None,
             Scope::Service => {
@@ -173,9 +174,9 @@ impl Limit {
         let (counts, settler) = if let Some(old) = previous.0.iter().find(is_same) {
             (Arc::clone(&old.counts), old.settler.clone())
         } else {
-            let counts = Arc::new(Counts::new(shared_as.clone()));
+            let counts = Arc::new(LimitCounters::new(shared_as.clone()));
             let settle =
-                |ledger: &Arc<ledger::Ledger>| Task::spawn(Arc::clone(ledger).run(Rc::clone(link)));
+                |ledger: &Arc<ledger::Ledger>| spawn_owned(Arc::clone(ledger).run(Rc::clone(link)));
             let settler = counts.ledger.as_ref().map(settle).map(Arc::new);
             (counts, settler)
         };
@@ -187,7 +188,7 @@ impl Limit {
             except: own.except.to_vec(),
             tiers: Tiers::new(own, config.caller.default_plan()),
             is_observed: own.mode == Some(Mode::Observe),
-            names: Names::new(&config.caller),
+            names: CallerNames::new(&config.caller),
             counts,
             settler,
             refusals: METRICS.refusals("limit", &own.name, own.mode),
@@ -230,7 +231,7 @@ impl Limit {
     }
 }
 
-impl Seats {
+impl InFlightPermits {
     /// Keeps them until the response has been sent. An open stream takes none.
     fn keep_through(self, outcome: &mut Outcome) {
         if let Ok(response) = outcome
@@ -242,6 +243,6 @@ impl Seats {
     }
 }
 
-impl Onlooker for Seats {
+impl BodyWatcher for InFlightPermits {
     fn polled(&mut self, _gave_frame: bool) {}
 }

@@ -8,9 +8,9 @@ use super::table::Id;
 const SEATS: usize = 16;
 
 #[derive(Default)]
-pub struct Offenders(Mutex<Vec<Seat>>);
+pub struct Offenders(Mutex<Vec<OffenderSlot>>);
 
-struct Seat {
+struct OffenderSlot {
     id: Id,
     name: String,
     count: u64,
@@ -29,21 +29,22 @@ pub struct Offender {
 
 impl Offenders {
     pub fn note(&self, id: Id, name: impl FnOnce() -> String) {
-        let mut seats = self.0.lock();
-        if let Some(seat) = seats.iter_mut().find(|seat| seat.id == id) {
-            seat.count += 1;
-        } else if seats.len() < SEATS {
-            seats.push(Seat { id, name: name(), count: 1, inherited: 0 });
-        } else if let Some(least) = seats.iter_mut().min_by_key(|seat| seat.count) {
-            *least = Seat { id, name: name(), count: least.count + 1, inherited: least.count };
+        let mut permits = self.0.lock();
+        if let Some(slot) = permits.iter_mut().find(|slot| slot.id == id) {
+            slot.count += 1;
+        } else if permits.len() < SEATS {
+            permits.push(OffenderSlot { id, name: name(), count: 1, inherited: 0 });
+        } else if let Some(least) = permits.iter_mut().min_by_key(|slot| slot.count) {
+            *least =
+                OffenderSlot { id, name: name(), count: least.count + 1, inherited: least.count };
         }
     }
 
     pub fn list(&self, limit: &str, is_observed: bool) -> Vec<Offender> {
-        let offender = |seat: &Seat| Offender {
+        let offender = |slot: &OffenderSlot| Offender {
             limit: limit.to_owned(),
-            name: seat.name.clone(),
-            refusals: seat.count - seat.inherited,
+            name: slot.name.clone(),
+            refusals: slot.count - slot.inherited,
             is_observed,
         };
         self.0.lock().iter().map(offender).collect()

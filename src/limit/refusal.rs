@@ -16,9 +16,9 @@ pub enum Quota {
 
 /// Keeps its last wording, since a flood is told the same thing again and again.
 #[derive(Default)]
-pub struct Refusal(Mutex<Option<(u64, Problem)>>);
+pub struct CachedRefusal(Mutex<Option<(u64, Problem)>>);
 
-impl Refusal {
+impl CachedRefusal {
     pub fn word(&self, limit: &str, per: &[Per], quota: Quota, wait: Duration) -> Problem {
         let seconds = whole_seconds(wait).max(1);
         let mut last = self.0.lock();

@@ -7,8 +7,9 @@ use std::sync::LazyLock;
 use http::HeaderValue;
 
 use super::table::Id;
-use crate::config::{Peer, Per, Readings};
+use crate::config::Per;
 use crate::http::Caller;
+use crate::route::{PathReadings, Peer};
 
 /// Whoever has one IPv6 address has the rest of its /64.
 const IPV6_NETWORK_BYTES: usize = 8;
@@ -16,7 +17,7 @@ const IPV6_NETWORK_BYTES: usize = 8;
 pub struct Subject<'a> {
     pub caller: &'a Caller,
     pub client: Peer<'a>,
-    pub path: &'a Readings<'a>,
+    pub path: &'a PathReadings<'a>,
     /// The label of the request's route.
     pub route: &'a str,
 }

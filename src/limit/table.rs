@@ -20,15 +20,15 @@ impl Id {
     pub const OVERFLOW: Self = Self(1);
 }
 
-pub struct Table<T>([Mutex<HashMap<Id, T>>; SHARDS]);
+pub struct ShardedTable<T>([Mutex<HashMap<Id, T>>; SHARDS]);
 
-impl<T> Default for Table<T> {
+impl<T> Default for ShardedTable<T> {
     fn default() -> Self {
         Self(std::array::from_fn(|_| Mutex::default()))
     }
 }
 
-impl<T> Table<T> {
+impl<T> ShardedTable<T> {
     /// Also tells `change` which row it was given.
     pub fn update<R>(
         &self,

@@ -2,8 +2,8 @@ use http::Method;
 use http::header::RETRY_AFTER;
 
 use super::*;
-use crate::config::Readings;
 use crate::http::{Caller, Dialect};
+use crate::route::PathReadings;
 
 fn limits(json: &str, previous: &Limits) -> Limits {
     let mut config = Config::default();
@@ -16,7 +16,7 @@ fn caller(customer: &str, user: &str) -> Caller {
 }
 
 fn with_subject<T>(caller: &Caller, then: impl FnOnce(&Subject<'_>) -> T) -> T {
-    let path = Readings::of(&Method::GET, "/A/b");
+    let path = PathReadings::of(&Method::GET, "/A/b");
     then(&Subject {
         caller,
         client: std::net::IpAddr::from([10, 0, 0, 1]).into(),

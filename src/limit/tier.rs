@@ -2,24 +2,24 @@
 
 use foldhash::HashMap;
 
-use super::account::Terms;
+use super::account::SharedRate;
 use super::allowance::Allowance;
-use super::refusal::Refusal;
+use super::refusal::CachedRefusal;
 use super::subject::Subject;
 use crate::config::{self, Per, Rate, Unlimitable};
 
 pub struct Tier {
-    pub rate: Option<Pace>,
+    pub rate: Option<TierRate>,
     pub in_flight: Option<u32>,
-    pub too_fast: Refusal,
-    pub too_many: Refusal,
+    pub too_fast: CachedRefusal,
+    pub too_many: CachedRefusal,
 }
 
 #[derive(Clone, Copy)]
-pub struct Pace {
+pub struct TierRate {
     pub written: Rate,
     pub alone: Allowance,
-    pub shared: Terms,
+    pub shared: SharedRate,
 }
 
 /// In each place, `None` is unlimited.
@@ -37,14 +37,14 @@ impl Tier {
         let pace = |written: Rate| {
             let burst = config.burst.map_or(written.count, Into::into);
             let per_second = f64::from(written.count) / written.period.as_secs_f64();
-            let shared = Terms::new(per_second, burst.into());
-            Pace { written, alone: Allowance::new(written, config.burst), shared }
+            let shared = SharedRate::new(per_second, burst.into());
+            TierRate { written, alone: Allowance::new(written, config.burst), shared }
         };
         Self {
             rate: config.rate.map(pace),
             in_flight: config.in_flight.map(Into::into),
-            too_fast: Refusal::default(),
-            too_many: Refusal::default(),
+            too_fast: CachedRefusal::default(),
+            too_many: CachedRefusal::default(),
         }
     }
 }

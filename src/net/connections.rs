@@ -12,7 +12,7 @@ use slab::Slab;
 use tokio::sync::Notify;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
+pub enum DrainPhase {
     Serving,
     /// Still accepting, and telling callers to go elsewhere.
     Leaving,
@@ -37,17 +37,17 @@ struct Open {
 }
 
 impl Connections {
-    pub fn phase(&self) -> Phase {
+    pub fn phase(&self) -> DrainPhase {
         match self.phase.load(Ordering::Acquire) {
-            0 => Phase::Serving,
-            1 => Phase::Leaving,
-            2 => Phase::Closing,
-            _ => Phase::Cut,
+            0 => DrainPhase::Serving,
+            1 => DrainPhase::Leaving,
+            2 => DrainPhase::Closing,
+            _ => DrainPhase::Cut,
         }
     }
 
     /// Phases only go forward.
-    pub fn advance(&self, phase: Phase) {
+    pub fn advance(&self, phase: DrainPhase) {
         self.phase.fetch_max(phase as u8, Ordering::AcqRel);
         let open = self.open.lock();
         open.iter().filter_map(|(_, open)| open.task.as_ref()).for_each(Waker::wake_by_ref);
@@ -96,12 +96,12 @@ impl Guard {
             if !std::mem::replace(&mut is_registered, true) {
                 self.connections.open.lock()[self.slot].task = Some(cx.waker().clone());
             }
-            if self.phase() == Phase::Cut { Poll::Ready(()) } else { work.as_mut().poll(cx) }
+            if self.phase() == DrainPhase::Cut { Poll::Ready(()) } else { work.as_mut().poll(cx) }
         })
         .await;
     }
 
-    pub fn phase(&self) -> Phase {
+    pub fn phase(&self) -> DrainPhase {
         self.connections.phase()
     }
 

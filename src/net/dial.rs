@@ -11,8 +11,9 @@ use tokio::time::{sleep, timeout};
 
 use super::Stream;
 use super::stream::KEEPALIVE;
-use super::tls::{Connector, Speaks};
-use crate::config::{Address, Listen};
+use super::tls::{Alpn, Connector};
+use crate::config::Listen;
+use crate::route::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ADDRESSES_OF_A_NAME: usize = 8;
@@ -29,7 +30,7 @@ pub struct OwnPort {
 
 /// Who chose an address, which decides where it may lead.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Reach {
+pub enum AddressSource {
     App,
     /// May be this pod's own inbound port, since a service can call itself.
     Endpoint,
@@ -56,7 +57,7 @@ impl Dialer {
         self.own_ports.store(ports.into());
     }
 
-    pub async fn dial(&self, address: &Address, reach: Reach) -> Result<Stream, DialError> {
+    pub async fn dial(&self, address: &Address, reach: AddressSource) -> Result<Stream, DialError> {
         match address {
             Address::Ip(target) => self.first_to_answer(&[*target], reach).await,
             Address::Name(host, port) => {
@@ -70,20 +71,20 @@ impl Dialer {
     pub async fn dial_with(
         &self,
         address: &Address,
-        reach: Reach,
+        reach: AddressSource,
         tls: Option<&Connector>,
-        speaks: Speaks,
+        alpn: Alpn,
     ) -> Result<Stream, DialError> {
         let stream = self.dial(address, reach).await?;
         let Some(tls) = tls else { return Ok(stream) };
-        let secured = timeout(CONNECT_TIMEOUT, Box::pin(tls.secure(stream, address, speaks))).await;
+        let secured = timeout(CONNECT_TIMEOUT, Box::pin(tls.secure(stream, address, alpn))).await;
         secured.map_err(|_| DialError::TimedOut)?.map_err(DialError::Handshake)
     }
 
     async fn first_to_answer(
         &self,
         targets: &[SocketAddr],
-        reach: Reach,
+        reach: AddressSource,
     ) -> Result<Stream, DialError> {
         if targets.iter().any(|&target| self.is_own(target, reach)) {
             return Err(DialError::OwnPort);
@@ -98,7 +99,7 @@ impl Dialer {
         Err(first_failure.unwrap_or_else(|| DialError::Unresolved(io::ErrorKind::NotFound.into())))
     }
 
-    fn is_own(&self, target: SocketAddr, reach: Reach) -> bool {
+    fn is_own(&self, target: SocketAddr, reach: AddressSource) -> bool {
         let ip = match target.ip().to_canonical() {
             // The kernel sends these to loopback.
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
@@ -107,10 +108,12 @@ impl Dialer {
         };
         let target = Listen((ip, target.port()).into());
         let own_ports = self.own_ports.load();
-        own_ports.iter().filter(|own| !(own.is_inbound && reach == Reach::Endpoint)).any(|own| {
-            // Only an address of this host can be bound.
-            Listen(own.address).clashes_with(target) && UdpSocket::bind((ip, 0)).is_ok()
-        })
+        own_ports.iter().filter(|own| !(own.is_inbound && reach == AddressSource::Endpoint)).any(
+            |own| {
+                // Only an address of this host can be bound.
+                Listen(own.address).clashes_with(target) && UdpSocket::bind((ip, 0)).is_ok()
+            },
+        )
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
 
 use super::stream::KEEPALIVE;
-use super::{Guard, Phase, resting};
+use super::{DrainPhase, Guard, idle};
 
 const BACKLOG: i32 = 4096;
 /// Caps the connections, and so their memory, where the system allows more.
@@ -38,12 +38,12 @@ pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 pub struct Accepted {
     pub socket: TcpStream,
     pub peer: SocketAddr,
-    pub room: Room,
+    pub room: FileHeadroom,
 }
 
 /// How many files are left. The last are for finishing the requests that were let in.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Room {
+pub enum FileHeadroom {
     Enough,
     ForARefusal,
     ForThePodItself,
@@ -53,10 +53,10 @@ pub enum Room {
 fn judge((socket, peer): (TcpStream, SocketAddr), files: u64) -> io::Result<Accepted> {
     let in_use = u64::from(socket.as_raw_fd().unsigned_abs());
     let room = match 16 * in_use / files.max(1) {
-        ..12 => Room::Enough,
-        _ if resting::dismiss(DISMISSED_AT_ONCE, Instant::now()) => Room::Enough,
-        12 => Room::ForARefusal,
-        13 | 14 => Room::ForThePodItself,
+        ..12 => FileHeadroom::Enough,
+        _ if idle::dismiss(DISMISSED_AT_ONCE, Instant::now()) => FileHeadroom::Enough,
+        12 => FileHeadroom::ForARefusal,
+        13 | 14 => FileHeadroom::ForThePodItself,
         _ => {
             socket.set_zero_linger()?;
             return Err(io::Error::other(format!("{in_use} of {files} open files are in use")));
@@ -73,17 +73,17 @@ pub async fn accept_until_closing(
 ) -> io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
     let files = rlimit::Resource::NOFILE.get_soft()?.min(MAX_FILES);
-    while guard.phase() < Phase::Closing {
+    while guard.phase() < DrainPhase::Closing {
         let next = poll_fn(|cx| match guard.phase() {
-            Phase::Serving | Phase::Leaving => listener.poll_accept(cx).map(Some),
-            Phase::Closing | Phase::Cut => Poll::Ready(None),
+            DrainPhase::Serving | DrainPhase::Leaving => listener.poll_accept(cx).map(Some),
+            DrainPhase::Closing | DrainPhase::Cut => Poll::Ready(None),
         });
         let Some(result) = next.await else { break };
         let has_failed = result.is_err();
         accepted(result.and_then(|newcomer| judge(newcomer, files)));
         if has_failed {
             // Out of file descriptors, most likely: trying again at once would spin.
-            resting::dismiss(DISMISSED_AT_ONCE, Instant::now());
+            idle::dismiss(DISMISSED_AT_ONCE, Instant::now());
             tokio::time::sleep(PAUSE).await;
         }
     }
@@ -92,7 +92,7 @@ pub async fn accept_until_closing(
     let listener = listener.into_std()?;
     for (socket, peer) in (0..BACKLOG).map_while(|_| listener.accept().ok()) {
         let socket = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket));
-        accepted(socket.map(|socket| Accepted { socket, peer, room: Room::Enough }));
+        accepted(socket.map(|socket| Accepted { socket, peer, room: FileHeadroom::Enough }));
     }
     Ok(())
 }

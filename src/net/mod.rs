@@ -1,25 +1,29 @@
 //! Sockets, and what is done with them below HTTP.
 
-mod alarm;
 mod connections;
 mod dial;
+mod idle;
 mod listener;
 mod original;
 pub mod outbox;
-mod resting;
 mod runtime;
-mod secured;
 mod stream;
 mod task;
+mod timer;
 pub mod tls;
+mod tls_socket;
 pub mod tunnel;
 
-pub use alarm::Alarm;
-pub use connections::{Connections, Guard, Phase};
-pub use dial::{DialError, Dialer, OwnPort, Reach};
-pub use listener::{Accepted, Room, accept_until_closing, bind};
-pub use original::Ends;
-pub use resting::Rest;
+pub use connections::{Connections, DrainPhase, Guard};
+pub use dial::{AddressSource, DialError, Dialer, OwnPort};
+pub use idle::IdleConnection;
+pub use listener::{Accepted, FileHeadroom, accept_until_closing, bind};
+pub use original::SocketAddresses;
 pub use runtime::{allow_many_sockets, runtime};
 pub use stream::{MAX_JOINED_BYTES, Stream};
-pub use task::Task;
+pub use task::{Task, spawn_owned};
+pub use timer::LazyTimer;
+
+/// Tells this process from every other sidecar.
+pub static THIS_SIDECAR: std::sync::LazyLock<String> =
+    std::sync::LazyLock::new(|| format!("{:016x}", rand::random::<u64>()));

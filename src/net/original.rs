@@ -6,13 +6,13 @@ use socket2::SockRef;
 use tokio::net::TcpStream;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Ends {
+pub struct SocketAddresses {
     pub local: SocketAddr,
     /// Absent for a connection that was made to the sidecar's own port.
     pub original: Option<SocketAddr>,
 }
 
-impl Ends {
+impl SocketAddresses {
     pub fn of(socket: &TcpStream) -> Option<Self> {
         let local = socket.local_addr().ok()?;
         let local = SocketAddr::new(local.ip().to_canonical(), local.port());

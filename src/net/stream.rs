@@ -13,8 +13,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
 
-use super::Ends;
-use super::secured::Secured;
+use super::SocketAddresses;
+use super::tls_socket::TlsSocket;
 
 /// Finds peers that vanished, without putting a limit on quiet streams.
 pub(super) const KEEPALIVE: TcpKeepalive =
@@ -28,7 +28,7 @@ const LINGER_TOTAL: Duration = Duration::from_mins(1);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Stream {
-    socket: Socket,
+    socket: StreamKind,
     /// Bytes taken from the socket early, which the next read gives first.
     ahead: Bytes,
     resets_on_drop: bool,
@@ -37,18 +37,18 @@ pub struct Stream {
     is_reader_limit_set: bool,
 }
 
-enum Socket {
+enum StreamKind {
     Tcp(TcpStream),
     Unix(UnixStream),
-    Tls(Box<Secured>),
+    Tls(Box<TlsSocket>),
 }
 
 macro_rules! on_socket {
     ($socket:expr, $name:ident => $action:expr) => {
         match $socket {
-            Socket::Tcp($name) => $action,
-            Socket::Unix($name) => $action,
-            Socket::Tls($name) => $action,
+            StreamKind::Tcp($name) => $action,
+            StreamKind::Unix($name) => $action,
+            StreamKind::Tls($name) => $action,
         }
     };
 }
@@ -57,18 +57,18 @@ impl Stream {
     pub fn tcp(socket: TcpStream) -> Self {
         // Fails only on a socket that is already dead, which the first read reports.
         let _ = socket.set_nodelay(true);
-        Self::on(Socket::Tcp(socket))
+        Self::on(StreamKind::Tcp(socket))
     }
 
     pub fn unix(socket: UnixStream) -> Self {
-        Self::on(Socket::Unix(socket))
+        Self::on(StreamKind::Unix(socket))
     }
 
     pub(super) fn tls(tls: tokio_rustls::TlsStream<Self>) -> Self {
-        Self::on(Socket::Tls(Box::new(Secured::new(tls))))
+        Self::on(StreamKind::Tls(Box::new(TlsSocket::new(tls))))
     }
 
-    fn on(socket: Socket) -> Self {
+    fn on(socket: StreamKind) -> Self {
         Self {
             socket,
             ahead: Bytes::new(),
@@ -80,14 +80,14 @@ impl Stream {
 
     fn as_tcp(&self) -> Option<&TcpStream> {
         match &self.socket {
-            Socket::Tcp(socket) => Some(socket),
-            Socket::Unix(_) => None,
-            Socket::Tls(secured) => secured.inner().as_tcp(),
+            StreamKind::Tcp(socket) => Some(socket),
+            StreamKind::Unix(_) => None,
+            StreamKind::Tls(secured) => secured.inner().as_tcp(),
         }
     }
 
-    pub fn ends(&self) -> Option<Ends> {
-        Ends::of(self.as_tcp()?)
+    pub fn ends(&self) -> Option<SocketAddresses> {
+        SocketAddresses::of(self.as_tcp()?)
     }
 
     pub fn ahead(&self) -> &[u8] {
@@ -166,9 +166,9 @@ impl Stream {
     /// Whether the peer is known to be gone. After its half-close, reads no longer tell.
     pub fn is_broken(&self) -> bool {
         match &self.socket {
-            Socket::Tcp(socket) => !matches!(socket.take_error(), Ok(None)),
-            Socket::Unix(socket) => !matches!(socket.take_error(), Ok(None)),
-            Socket::Tls(secured) => secured.inner().is_broken(),
+            StreamKind::Tcp(socket) => !matches!(socket.take_error(), Ok(None)),
+            StreamKind::Unix(socket) => !matches!(socket.take_error(), Ok(None)),
+            StreamKind::Tls(secured) => secured.inner().is_broken(),
         }
     }
 
@@ -216,9 +216,9 @@ impl Stream {
     /// Asks the kernel. A read says only what the runtime has heard so far.
     pub fn is_silent(&self) -> bool {
         let socket = match &self.socket {
-            Socket::Tcp(socket) => PollFd::new(socket, PollFlags::IN),
-            Socket::Unix(socket) => PollFd::new(socket, PollFlags::IN),
-            Socket::Tls(secured) => return secured.inner().is_silent(),
+            StreamKind::Tcp(socket) => PollFd::new(socket, PollFlags::IN),
+            StreamKind::Unix(socket) => PollFd::new(socket, PollFlags::IN),
+            StreamKind::Tls(secured) => return secured.inner().is_silent(),
         };
         rustix::event::poll(&mut [socket], Some(&Timespec::default())) != Ok(1)
     }
@@ -238,7 +238,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if let (true, Some(socket)) = (self.resets_on_drop, self.as_tcp()) {
             let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
-        } else if let (false, Socket::Tls(secured)) = (self.resets_on_drop, &mut self.socket) {
+        } else if let (false, StreamKind::Tls(secured)) = (self.resets_on_drop, &mut self.socket) {
             secured.say_goodbye();
         }
     }

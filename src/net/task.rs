@@ -1,19 +1,10 @@
 //! Background work that lasts as long as its owner.
 
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
-/// Stops when dropped.
-pub struct Task(AbortHandle);
+pub type Task = AbortOnDropHandle<()>;
 
-impl Task {
-    /// On the calling thread.
-    pub fn spawn(work: impl Future<Output = ()> + 'static) -> Self {
-        Self(tokio::task::spawn_local(work).abort_handle())
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
+/// Runs `work` on the calling thread until the result is dropped.
+pub fn spawn_owned(work: impl Future<Output = ()> + 'static) -> Task {
+    AbortOnDropHandle::new(tokio::task::spawn_local(work))
 }

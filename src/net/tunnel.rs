@@ -42,13 +42,13 @@ pub async fn relay(
 pub struct Pump {
     buffer: Box<[u8]>,
     unsent: std::ops::Range<usize>,
-    state: State,
+    state: PumpState,
     /// A failed write ends only this direction: the peer may have answered before it closed.
     refusal: Option<io::Error>,
 }
 
 #[derive(PartialEq, Eq)]
-enum State {
+enum PumpState {
     Open,
     InputEnded,
     Done,
@@ -57,7 +57,7 @@ enum State {
 impl Pump {
     pub fn new() -> Self {
         let buffer = vec![0; SMALL_BUFFER].into();
-        Self { buffer, unsent: 0..0, state: State::Open, refusal: None }
+        Self { buffer, unsent: 0..0, state: PumpState::Open, refusal: None }
     }
 
     pub fn poll(
@@ -66,11 +66,11 @@ impl Pump {
         from: &mut (impl AsyncRead + Unpin),
         to: &mut (impl AsyncWrite + Unpin),
     ) -> Poll<io::Result<()>> {
-        while self.state != State::Done {
-            if self.state == State::InputEnded {
+        while self.state != PumpState::Done {
+            if self.state == PumpState::InputEnded {
                 // A peer that has already gone needs no notice.
                 let _ = ready!(Pin::new(&mut *to).poll_shutdown(cx));
-                self.state = State::Done;
+                self.state = PumpState::Done;
             } else if self.unsent.is_empty() {
                 ready!(self.poll_fill(cx, from))?;
             } else {
@@ -78,7 +78,7 @@ impl Pump {
                     Ok(written @ 1..) => self.unsent.start += written,
                     refused => {
                         self.refusal = refused.err().or(Some(io::ErrorKind::WriteZero.into()));
-                        self.state = State::Done;
+                        self.state = PumpState::Done;
                     }
                 }
             }
@@ -99,7 +99,7 @@ impl Pump {
         ready!(Pin::new(from).poll_read(cx, &mut read))?;
         self.unsent = 0..read.filled().len();
         if self.unsent.is_empty() {
-            self.state = State::InputEnded;
+            self.state = PumpState::InputEnded;
         }
         Poll::Ready(Ok(()))
     }

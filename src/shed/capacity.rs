@@ -44,7 +44,7 @@ pub struct Capacity {
     turns: u64,
     /// Requests with an earlier turn began in another phase.
     first_turn: u64,
-    window: Window,
+    window: SampleWindow,
     latency: f64,
     last_wait: f64,
 }
@@ -86,7 +86,7 @@ struct Usual {
 }
 
 #[derive(Debug, Default)]
-struct Window {
+struct SampleWindow {
     began: f64,
     samples: u32,
     /// Of the latest samples: how many times slower than usual each was.
@@ -103,7 +103,7 @@ impl Capacity {
             usual: vec![Usual::default(); Kind::COUNT].into(),
             turns: 0,
             first_turn: 0,
-            window: Window::default(),
+            window: SampleWindow::default(),
             latency: 0.0,
             last_wait: 0.0,
         }
@@ -140,10 +140,10 @@ impl Capacity {
     }
 
     pub fn finish(&mut self, turn: u64, sample: Option<Sample>, now: f64) {
-        let Some(place) = turn.checked_sub(self.first_turn) else { return };
+        let Some(admission) = turn.checked_sub(self.first_turn) else { return };
         if let Phase::Probing { unfinished, .. } = &mut self.phase {
             // A probe hears out the first that it let in. The first to finish would be the fastest.
-            if place >= SAMPLES.into() {
+            if admission >= SAMPLES.into() {
                 return;
             }
             *unfinished -= 1;
@@ -265,12 +265,14 @@ impl Capacity {
         self.phase = phase;
         self.first_turn = self.turns;
         self.usual.iter_mut().for_each(|usual| usual.recent = (0.0, 0));
-        self.window = Window { began: now, ..Window::default() };
+        self.window = SampleWindow { began: now, ..SampleWindow::default() };
     }
 
     fn close_window(&mut self, now: f64) -> Load {
-        let mut window =
-            std::mem::replace(&mut self.window, Window { began: now, ..Window::default() });
+        let mut window = std::mem::replace(
+            &mut self.window,
+            SampleWindow { began: now, ..SampleWindow::default() },
+        );
         for usual in &mut self.usual {
             (usual.previous, usual.recent) = (usual.recent_mean(), (0.0, 0));
         }
@@ -308,7 +310,7 @@ impl Usual {
     }
 }
 
-impl Window {
+impl SampleWindow {
     fn add(&mut self, took: f64, usually: f64) {
         self.samples += 1;
         match self.ratios.get_mut(self.samples as usize % MAX_RATIOS) {

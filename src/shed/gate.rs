@@ -27,7 +27,7 @@ pub struct Gate<W> {
     max_wait: f64,
     is_overloaded: bool,
     issued: u64,
-    waiting: BTreeMap<Ticket, Waiting<W>>,
+    waiting: BTreeMap<Ticket, QueuedRequest<W>>,
     admitted: HashMap<Ticket, Admitted>,
     /// Those of `admitted` that count against the limit, by turn.
     counted: BTreeMap<u64, (f64, u64)>,
@@ -35,7 +35,7 @@ pub struct Gate<W> {
     queued: HashSet<u64>,
 }
 
-struct Waiting<W> {
+struct QueuedRequest<W> {
     customer: u64,
     since: f64,
     waiter: W,
@@ -74,7 +74,7 @@ impl<W> Gate<W> {
     pub fn arrive(&mut self, customer: u64, waiter: W, now: f64) -> Ticket {
         self.issued += 1;
         let ticket = Ticket(self.issued);
-        self.waiting.insert(ticket, Waiting { customer, since: now, waiter });
+        self.waiting.insert(ticket, QueuedRequest { customer, since: now, waiter });
         self.customers.entry(customer).or_default().waiting.insert(ticket);
         self.queued.insert(customer);
         ticket
@@ -159,7 +159,7 @@ impl<W> Gate<W> {
         self.queued.iter().filter_map(|customer| self.customers.get(customer))
     }
 
-    fn take(&mut self, ticket: Ticket) -> Option<Waiting<W>> {
+    fn take(&mut self, ticket: Ticket) -> Option<QueuedRequest<W>> {
         let waiting = self.waiting.remove(&ticket)?;
         self.update(waiting.customer, |own| _ = own.waiting.remove(&ticket));
         Some(waiting)

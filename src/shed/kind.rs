@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use http::Method;
 use http::header::USER_AGENT;
 
-use crate::config::Readings;
 use crate::http::{Caller, Request};
+use crate::route::PathReadings;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
@@ -19,7 +19,7 @@ impl Kind {
     pub const COUNT: usize = 1024;
     const SEGMENTS: usize = 6;
 
-    pub fn of(method: &Method, path: &Readings<'_>) -> Self {
+    pub fn of(method: &Method, path: &PathReadings<'_>) -> Self {
         let mut hasher = HASHER.build_hasher();
         method.hash(&mut hasher);
         for segment in path.segments().take(Self::SEGMENTS) {

@@ -17,8 +17,9 @@ use tower::service_fn;
 
 use self::gate::{Gate, Ticket, Verdict};
 use self::kind::Kind;
-use crate::config::{self, Readings};
+use crate::config;
 use crate::http::{Outcome, Problem, Request, ResponseClass, Stage, fields};
+use crate::route::PathReadings;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
 /// Anyone can claim to be a probe, so only this many at once are taken at their word.
@@ -39,7 +40,7 @@ pub struct Shedder {
 }
 
 /// A request's place in the queue or in the app, until it is dropped.
-struct Place<'a> {
+struct Admission<'a> {
     shedder: &'a Shedder,
     ticket: Ticket,
     /// `None` when its time says nothing about the app.
@@ -75,7 +76,7 @@ impl Shedder {
 
     /// A request counts until its response begins, so an open stream never does.
     async fn pass(&self, mut request: Request, next: impl Stage) -> Outcome {
-        let path = Readings::of(request.method(), request.uri().path());
+        let path = PathReadings::of(request.method(), request.uri().path());
         let probe = kind::is_probe(&request).then(|| self.probes.try_acquire().ok()).flatten();
         if probe.is_some() || path.is_surely(&self.config.except) {
             return next.send(request).await;
@@ -84,8 +85,8 @@ impl Shedder {
             || request.body().size_hint().upper().is_some_and(|size| size <= MAX_TIMED_UPLOAD);
         let kind = is_timed.then(|| Kind::of(request.method(), &path));
 
-        let mut place = self.enter(kind::customer(request.caller())).await?;
-        place.timed_as = kind;
+        let mut admission = self.enter(kind::customer(request.caller())).await?;
+        admission.timed_as = kind;
         request.hints_mut().arrived = None;
         let outcome = next.send(request).await;
         let is_telling = match &outcome {
@@ -95,7 +96,7 @@ impl Shedder {
             }
             Err(problem) => problem.status() == http::StatusCode::GATEWAY_TIMEOUT,
         };
-        place.timed_as = kind.filter(|_| is_telling);
+        admission.timed_as = kind.filter(|_| is_telling);
         outcome
     }
 
@@ -104,10 +105,10 @@ impl Shedder {
         self.limit.set(self.gate.lock().limit().unwrap_or(0).into());
     }
 
-    async fn enter(&self, customer: u64) -> Result<Place<'_>, Problem> {
+    async fn enter(&self, customer: u64) -> Result<Admission<'_>, Problem> {
         let (sender, mut verdict) = oneshot::channel();
         let ticket = self.change(Instant::now(), |gate, now| gate.arrive(customer, sender, now));
-        let place = Place { shedder: self, ticket, timed_as: None };
+        let admission = Admission { shedder: self, ticket, timed_as: None };
         let mut heard = verdict.try_recv().ok();
         while heard.is_none() {
             match timeout(LOOK_EVERY, &mut verdict).await {
@@ -119,7 +120,7 @@ impl Shedder {
             self.refusals.inc();
             return Err(self.refusal.clone());
         }
-        Ok(place)
+        Ok(admission)
     }
 
     fn change<T>(
@@ -136,7 +137,7 @@ impl Shedder {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Admission<'_> {
     fn drop(&mut self) {
         self.shedder
             .change(Instant::now(), |gate, now| gate.leave(self.ticket, self.timed_as, now));

@@ -8,12 +8,12 @@ use tokio::task::spawn_local;
 use tokio::time::Instant;
 
 use super::listeners::{Listener, Opened};
-use super::port::Port;
+use super::port::PortConnection;
 use super::routing::Router;
 use super::workers::Workers;
-use crate::admin::{Access, Admin, Status};
+use crate::admin::{Access, Admin, AdminState};
 use crate::http::{Direction, server};
-use crate::net::{self, Accepted, Guard, Room, Stream};
+use crate::net::{self, Accepted, FileHeadroom, Guard, Stream};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counted, METRICS};
 
@@ -24,10 +24,16 @@ pub fn start<P: Router>(opened: Opened<P>, workers: &Arc<Workers>) {
     let dealer = Arc::clone(workers);
     workers.run_on(Workers::FIRST, move || {
         spawn_local(accept(opened, move |listener, Accepted { socket, peer, room }, guard| {
-            let room = if P::DIRECTION == Direction::Outbound { Room::Enough } else { room };
+            let room =
+                if P::DIRECTION == Direction::Outbound { FileHeadroom::Enough } else { room };
             accepted.inc();
-            let caller =
-                Newcomer { listener, peer: peer.ip(), room, guard, _counted: Counted::new(&open) };
+            let caller = NewConnection {
+                listener,
+                peer: peer.ip(),
+                room,
+                guard,
+                _counted: Counted::new(&open),
+            };
             match dealer.next_in_turn() {
                 Workers::FIRST => caller.spawn(socket),
                 // A socket that cannot be moved is already dead.
@@ -44,7 +50,7 @@ pub fn start<P: Router>(opened: Opened<P>, workers: &Arc<Workers>) {
 }
 
 /// Serves on the calling thread, away from the data path.
-pub fn start_admin(opened: Opened<Access>, status: &Arc<Status>) {
+pub fn start_admin(opened: Opened<Access>, status: &Arc<AdminState>) {
     let status = Arc::clone(status);
     spawn_local(accept(opened, move |listener, Accepted { socket, .. }, guard| {
         let admin = Admin { access: **listener.settings.load(), status: Arc::clone(&status) };
@@ -72,20 +78,20 @@ async fn accept<T>(opened: Opened<T>, take: impl Fn(Arc<Listener<T>>, Accepted, 
     guard.run(async { accepting.await.unwrap_or_else(warn) }).await;
 }
 
-struct Newcomer<P> {
+struct NewConnection<P> {
     listener: Arc<Listener<P>>,
     peer: IpAddr,
-    room: Room,
+    room: FileHeadroom,
     guard: Guard,
     _counted: Counted,
 }
 
-impl<P: Router> Newcomer<P> {
+impl<P: Router> NewConnection<P> {
     fn spawn(self, socket: TcpStream) {
-        let port = Port::new(&self.listener, self.peer);
+        let port = PortConnection::new(&self.listener, self.peer);
         spawn_local(async move {
             let (whole, stream) = (self, Stream::tcp(socket));
-            if whole.room == Room::Enough {
+            if whole.room == FileHeadroom::Enough {
                 whole.guard.run(port.serve(stream, &whole.guard)).await;
             } else {
                 whole.guard.run(Box::pin(port.turn_away(stream, whole.room))).await;

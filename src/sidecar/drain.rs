@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 
 use super::listeners::Listeners;
-use super::state::State;
+use super::state::SidecarState;
 use crate::admin::Drained;
-use crate::config::Span;
-use crate::net::Phase;
+use crate::config::HumanDuration;
+use crate::net::DrainPhase;
 use crate::telemetry::METRICS;
 
 const MAX_PEERS_LOGGED: usize = 20;
@@ -18,42 +18,42 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Drain {
-    stage: Stage,
+    step: DrainStep,
     exits: bool,
 }
 
 #[derive(Default)]
-enum Stage {
+enum DrainStep {
     #[default]
     Serving,
-    Inbound(Schedule),
+    Inbound(DrainSchedule),
     OutboundOnly,
-    Outbound(Schedule),
+    Outbound(DrainSchedule),
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Schedule {
+struct DrainSchedule {
     closing_at: Instant,
     timeout: Duration,
 }
 
-impl Schedule {
+impl DrainSchedule {
     fn cut_at(self) -> Instant {
         self.closing_at + self.timeout
     }
 
-    fn phase(self, now: Instant) -> Phase {
+    fn phase(self, now: Instant) -> DrainPhase {
         match now {
-            _ if now < self.closing_at => Phase::Leaving,
-            _ if now < self.cut_at() => Phase::Closing,
-            _ => Phase::Cut,
+            _ if now < self.closing_at => DrainPhase::Leaving,
+            _ if now < self.cut_at() => DrainPhase::Closing,
+            _ => DrainPhase::Cut,
         }
     }
 
     /// Moves the listeners on. Once they are done, says how many connections were cut.
     fn apply<T>(self, listeners: &mut Listeners<T>, side: &str, now: Instant) -> Option<usize> {
         let phase = self.phase(now);
-        let cut = if phase == Phase::Cut { listeners.list() } else { Vec::new() };
+        let cut = if phase == DrainPhase::Cut { listeners.list() } else { Vec::new() };
         listeners.advance(phase);
         if !cut.is_empty() {
             let peers =
@@ -62,12 +62,12 @@ impl Schedule {
             tracing::warn!(side, count = cut.len(), peers, "drain timed out; cutting connections");
             METRICS.drain_cut_connections.inc_by(cut.len() as u64);
         }
-        (phase == Phase::Cut || (phase == Phase::Closing && listeners.is_quiet()))
+        (phase == DrainPhase::Cut || (phase == DrainPhase::Closing && listeners.is_quiet()))
             .then_some(cut.len())
     }
 
     async fn next_event<T>(self, listeners: &Listeners<T>) {
-        if listeners.phase() < Phase::Closing {
+        if listeners.phase() < DrainPhase::Closing {
             return sleep_until(self.closing_at).await;
         }
         let _ = tokio::time::timeout_at(self.cut_at(), listeners.quiet()).await;
@@ -75,51 +75,52 @@ impl Schedule {
 }
 
 impl Drain {
-    pub fn begin(&mut self, state: &State, now: Instant) {
-        if matches!(self.stage, Stage::Serving) {
+    pub fn begin(&mut self, state: &SidecarState, now: Instant) {
+        if matches!(self.step, DrainStep::Serving) {
             let config = &state.status.config().drain;
             state.status.set_draining();
             METRICS.draining.set(1);
             tracing::info!(delay = %config.delay, timeout = %config.timeout, "draining");
-            let Span(timeout) = config.timeout;
-            self.stage = Stage::Inbound(Schedule { closing_at: now + config.delay.0, timeout });
+            let HumanDuration(timeout) = config.timeout;
+            self.step =
+                DrainStep::Inbound(DrainSchedule { closing_at: now + config.delay.0, timeout });
         }
     }
 
-    pub fn begin_exit(&mut self, state: &State, now: Instant) {
+    pub fn begin_exit(&mut self, state: &SidecarState, now: Instant) {
         self.exits = true;
         self.begin(state, now);
     }
 
     pub fn skip_delay(&mut self, now: Instant) {
-        if let Stage::Inbound(schedule) = &mut self.stage {
+        if let DrainStep::Inbound(schedule) = &mut self.step {
             schedule.closing_at = schedule.closing_at.min(now);
         }
     }
 
     /// Does what is due, and says whether it is time to exit.
-    pub fn advance(&mut self, state: &mut State, now: Instant) -> bool {
+    pub fn advance(&mut self, state: &mut SidecarState, now: Instant) -> bool {
         let mut time_left = state.status.config().drain.timeout.0;
         // Not during the delay, when a client that reconnects could still be sent here.
-        if let Stage::Inbound(schedule) = self.stage
+        if let DrainStep::Inbound(schedule) = self.step
             && now >= schedule.closing_at
         {
             let spread = state.status.config().drain.streams.spread.0;
             state.streams.departures.begin(spread.min(schedule.timeout / 5 * 4), now);
         }
-        if let Stage::Inbound(schedule) = self.stage
+        if let DrainStep::Inbound(schedule) = self.step
             && let Some(cut) = schedule.apply(&mut state.inbound, "inbound", now)
         {
             tracing::info!(cut, "inbound drained");
             state.status.set_drained(Drained { cut });
             time_left = schedule.cut_at().saturating_duration_since(now).max(LAST_CHANCE);
-            self.stage = Stage::OutboundOnly;
+            self.step = DrainStep::OutboundOnly;
         }
-        if self.exits && matches!(self.stage, Stage::OutboundOnly) {
-            self.stage = Stage::Outbound(Schedule { closing_at: now, timeout: time_left });
+        if self.exits && matches!(self.step, DrainStep::OutboundOnly) {
+            self.step = DrainStep::Outbound(DrainSchedule { closing_at: now, timeout: time_left });
         }
-        match self.stage {
-            Stage::Outbound(schedule) => {
+        match self.step {
+            DrainStep::Outbound(schedule) => {
                 schedule.apply(&mut state.outbound, "outbound", now).is_some()
             }
             _ => false,
@@ -127,11 +128,11 @@ impl Drain {
     }
 
     /// Returns when `advance` may have something to do.
-    pub async fn next_event(&self, state: &State) {
-        match self.stage {
-            Stage::Serving | Stage::OutboundOnly => pending().await,
-            Stage::Inbound(schedule) => schedule.next_event(&state.inbound).await,
-            Stage::Outbound(schedule) => schedule.next_event(&state.outbound).await,
+    pub async fn next_event(&self, state: &SidecarState) {
+        match self.step {
+            DrainStep::Serving | DrainStep::OutboundOnly => pending().await,
+            DrainStep::Inbound(schedule) => schedule.next_event(&state.inbound).await,
+            DrainStep::Outbound(schedule) => schedule.next_event(&state.outbound).await,
         }
     }
 }
@@ -144,10 +145,16 @@ mod tests {
     fn the_timeout_starts_when_the_delay_ends() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let schedule = Schedule { closing_at: at(5), timeout: Duration::from_secs(20) };
+        let schedule = DrainSchedule { closing_at: at(5), timeout: Duration::from_secs(20) };
         assert_eq!(
             [0, 4, 5, 24, 25].map(|second| schedule.phase(at(second))),
-            [Phase::Leaving, Phase::Leaving, Phase::Closing, Phase::Closing, Phase::Cut]
+            [
+                DrainPhase::Leaving,
+                DrainPhase::Leaving,
+                DrainPhase::Closing,
+                DrainPhase::Closing,
+                DrainPhase::Cut
+            ]
         );
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::config::Protocol;
 use crate::http::{Problem, ProxyError, server};
-use crate::net::tls::{Acceptor, Refusal};
+use crate::net::tls::{Acceptor, HandshakeError};
 use crate::net::{Guard, Stream};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counter, METRICS};
@@ -27,12 +27,12 @@ pub async fn shake_hands(
     }
     match acceptor.accept(stream).await {
         Ok(admitted) => return Some(admitted),
-        Err(Refusal::Gone) => {}
-        Err(Refusal::NoIdentity) => {
+        Err(HandshakeError::Gone) => {}
+        Err(HandshakeError::NoIdentity) => {
             note(peer, ("no_identity", "has a certificate with no SPIFFE ID"), None);
         }
-        Err(Refusal::Flawed(flaw, error)) => note(peer, flaw.explained(), Some(&error)),
-        Err(Refusal::Plain(mut stream)) => {
+        Err(HandshakeError::Flawed(flaw, error)) => note(peer, flaw.explained(), Some(&error)),
+        Err(HandshakeError::Plain(mut stream)) => {
             note(peer, ("plain", "does not speak TLS, and `tls.mode` is `strict`"), None);
             stream.reset_on_drop(!is_http);
             if is_http {
@@ -49,8 +49,8 @@ pub fn plain_refused() -> Problem {
 
 fn note(peer: IpAddr, (reason, words): (&'static str, &str), error: Option<&std::io::Error>) {
     /// Apart for each reason, so that a common one does not hide a rare one.
-    type Tally = (Arc<Counter>, Throttle);
-    static TALLIES: LazyLock<Mutex<HashMap<&str, Tally>>> = LazyLock::new(Mutex::default);
+    type RefusalCount = (Arc<Counter>, Throttle);
+    static TALLIES: LazyLock<Mutex<HashMap<&str, RefusalCount>>> = LazyLock::new(Mutex::default);
     let mut tallies = TALLIES.lock();
     let new = || (METRICS.tls_refusals.series(&[("reason", reason)]), Throttle::new());
     let (count, throttle) = tallies.entry(reason).or_insert_with(new);

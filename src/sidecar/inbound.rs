@@ -6,8 +6,8 @@
 
 use tower::ServiceBuilder;
 
-use crate::http::{Stage, classify};
-use crate::{cache, caller, context, deny, events, limit, shed, survey, telemetry, upstream};
+use crate::http::Stage;
+use crate::{cache, caller, context, deny, events, http, limit, shed, survey, telemetry, upstream};
 
 pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()
@@ -20,7 +20,7 @@ pub fn pipeline() -> impl Stage {
         // Names the customer, user and plan, or answers 401.
         .layer_fn(caller::layer)
         // A read, a write or a stream.
-        .layer_fn(classify::layer)
+        .layer_fn(http::classify::layer)
         // In observe mode, notes who asks for what. Before the limits, to see the whole demand.
         .layer_fn(survey::layer)
         // 429 by caller. Before shedding, so that one caller's flood never fills the queue.
@@ -34,7 +34,7 @@ pub fn pipeline() -> impl Stage {
         // Opens the scope that the app's own calls will join.
         .layer_fn(context::open::layer)
         // Tells other sidecars' caches of a write to this service.
-        .layer_fn(cache::invalidate::layer)
+        .layer_fn(cache::invalidation::layer)
         // 504 if the app is too slow to start its answer. Time in the queue does not count.
         .layer_fn(upstream::timeout::layer)
         // Sends it to the app, on a pooled connection.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 
 use crate::config::Listen;
-use crate::net::{self, Connections, Guard, Phase};
+use crate::net::{self, Connections, DrainPhase, Guard};
 
 pub struct Listener<T> {
     /// As bound, so with the real port where the config says 0.
@@ -55,23 +55,23 @@ pub struct Listeners<T> {
     open: Vec<(String, Listen, Arc<Listener<T>>)>,
     /// Removed from the config, with connections still to finish.
     retired: Vec<Arc<Connections>>,
-    phase: Phase,
+    phase: DrainPhase,
 }
 
 /// Bound, and not yet in force. Dropping it changes nothing.
-pub struct Plan<T>(Vec<(Wanted<T>, Source<T>)>);
+pub struct ListenPlan<T>(Vec<(Wanted<T>, ListenerSource<T>)>);
 
-enum Source<T> {
+enum ListenerSource<T> {
     Kept(Arc<Listener<T>>),
     Bound(TcpListener, SocketAddr),
 }
 
 impl<T> Listeners<T> {
     pub fn new() -> Self {
-        Self { open: Vec::new(), retired: Vec::new(), phase: Phase::Serving }
+        Self { open: Vec::new(), retired: Vec::new(), phase: DrainPhase::Serving }
     }
 
-    pub fn plan(&self, wanted: Vec<Wanted<T>>) -> Result<Plan<T>, BindError> {
+    pub fn plan(&self, wanted: Vec<Wanted<T>>) -> Result<ListenPlan<T>, BindError> {
         let mut plan = Vec::new();
         for one in wanted {
             match self.source_for(&one) {
@@ -85,31 +85,31 @@ impl<T> Listeners<T> {
                 }
             }
         }
-        Ok(Plan(plan))
+        Ok(ListenPlan(plan))
     }
 
-    fn source_for(&self, wanted: &Wanted<T>) -> io::Result<Source<T>> {
+    fn source_for(&self, wanted: &Wanted<T>) -> io::Result<ListenerSource<T>> {
         let same = self.open.iter().find(|(name, listen, _)| {
             *listen == wanted.listen && (listen.0.port() != 0 || *name == wanted.name)
         });
         if let Some((.., listener)) = same {
-            return Ok(Source::Kept(Arc::clone(listener)));
+            return Ok(ListenerSource::Kept(Arc::clone(listener)));
         }
         let socket = net::bind(wanted.listen.0)?;
         let address = socket.local_addr()?;
-        Ok(Source::Bound(socket, address))
+        Ok(ListenerSource::Bound(socket, address))
     }
 
-    pub fn commit(&mut self, plan: Plan<T>) -> Vec<Opened<T>> {
+    pub fn commit(&mut self, plan: ListenPlan<T>) -> Vec<Opened<T>> {
         let before = std::mem::take(&mut self.open);
         let mut opened = Vec::new();
         for (Wanted { name, listen, settings, .. }, source) in plan.0 {
             let listener = match source {
-                Source::Kept(listener) => {
+                ListenerSource::Kept(listener) => {
                     listener.settings.store(settings);
                     listener
                 }
-                Source::Bound(socket, address) => {
+                ListenerSource::Bound(socket, address) => {
                     tracing::info!(listener = name, %address, "listening");
                     let connections = Arc::new(Connections::default());
                     connections.advance(self.phase);
@@ -127,7 +127,7 @@ impl<T> Listeners<T> {
         for (name, _, listener) in before {
             if !self.open.iter().any(|(.., kept)| Arc::ptr_eq(kept, &listener)) {
                 tracing::info!(listener = name, address = %listener.address, "no longer listening");
-                listener.connections.advance(Phase::Closing);
+                listener.connections.advance(DrainPhase::Closing);
                 self.retired.push(Arc::clone(&listener.connections));
             }
         }
@@ -138,11 +138,11 @@ impl<T> Listeners<T> {
         self.open.iter().map(|(.., listener)| listener.address)
     }
 
-    pub fn phase(&self) -> Phase {
+    pub fn phase(&self) -> DrainPhase {
         self.phase
     }
 
-    pub fn advance(&mut self, phase: Phase) {
+    pub fn advance(&mut self, phase: DrainPhase) {
         if phase > self.phase {
             self.phase = phase;
             self.all().for_each(|connections| connections.advance(phase));

@@ -7,9 +7,9 @@ mod inbound;
 mod listeners;
 mod outbound;
 mod port;
+mod redis_tasks;
 mod reload;
 mod routing;
-mod sharing;
 mod snapshot;
 mod state;
 mod workers;
@@ -24,7 +24,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval};
 use self::drain::Drain;
 pub use self::listeners::BindError;
 pub use self::reload::Reloader;
-use self::state::State;
+use self::state::SidecarState;
 use crate::config::Config;
 use crate::kube::Agent;
 
@@ -43,7 +43,7 @@ pub enum StartError {
 }
 
 /// Where the config comes from.
-pub enum Source {
+pub enum ConfigSource {
     Given(Box<Config>, Option<Box<Reloader>>),
     Cluster(Agent),
 }
@@ -55,7 +55,7 @@ pub enum Exit {
 }
 
 /// Runs until a signal ends it. This thread keeps the admin port, reloads and the drain.
-pub async fn run(source: Source) -> Result<Exit, StartError> {
+pub async fn run(source: ConfigSource) -> Result<Exit, StartError> {
     // Before any port opens, since these signals would otherwise end the process at once.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -63,13 +63,13 @@ pub async fn run(source: Source) -> Result<Exit, StartError> {
     crate::net::allow_many_sockets();
 
     let (config, mut reloader, mut agent) = match source {
-        Source::Given(config, reloader) => (*config, reloader, None),
-        Source::Cluster(mut agent) => tokio::select! {
+        ConfigSource::Given(config, reloader) => (*config, reloader, None),
+        ConfigSource::Cluster(mut agent) => tokio::select! {
             first = agent.next() => (first.config.map_err(StartError::Config)?, None, Some(agent)),
             _ = terminate.recv() => return Ok(Exit::Drained),
         },
     };
-    let mut state = State::start(config, agent.as_ref())?;
+    let mut state = SidecarState::start(config, agent.as_ref())?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), workers = state.worker_count(), "ready");
 
     let mut drain = Drain::default();
@@ -112,7 +112,7 @@ pub async fn run(source: Source) -> Result<Exit, StartError> {
     Ok(Exit::Drained)
 }
 
-fn follow_cluster(state: &mut State, config: Result<Config, String>) {
+fn follow_cluster(state: &mut SidecarState, config: Result<Config, String>) {
     let applied = config.and_then(|config| {
         if config == *state.status.config() {
             Ok(())

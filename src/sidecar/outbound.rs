@@ -10,15 +10,15 @@
 
 use tower::ServiceBuilder;
 
-use crate::http::{Stage, classify, loops};
-use crate::{batch, cache, caller, context, survey, telemetry, upstream};
+use crate::http::Stage;
+use crate::{batch, cache, caller, context, http, survey, telemetry, upstream};
 
 pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()
         // Counts, times, traces and logs what the app asked for.
         .layer_fn(telemetry::request::layer)
         // 508 for a call that has come back to this sidecar.
-        .layer_fn(loops::layer)
+        .layer_fn(http::loops::layer)
         // CONNECT ends here, as a tunnel.
         .layer_fn(upstream::tunnel::layer)
         // Names the customer and user that the call states.
@@ -27,7 +27,7 @@ pub fn pipeline() -> impl Stage {
         // deadline, so this comes before every stage that makes a key.
         .layer_fn(context::join::layer)
         // A read, a write or a stream. Only reads are shared by the stages below.
-        .layer_fn(classify::layer)
+        .layer_fn(http::classify::layer)
         // Hashes the call, if its service is balanced by hash.
         .layer_fn(upstream::affinity::layer)
         // In observe mode, notes repeats for `nearside advise`. Above all that could save a call.
@@ -37,7 +37,7 @@ pub fn pipeline() -> impl Stage {
         // Answers a read from the scope's facts. Above the cache, so that a hit becomes a fact too.
         .layer_fn(context::facts::layer)
         // A write outdates cached answers.
-        .layer_fn(cache::invalidate::layer)
+        .layer_fn(cache::invalidation::layer)
         // Answers a read from the cache, or joins it to a fetch that is under way.
         .layer_fn(cache::lookup::layer)
         // Merges lookups into a bulk call. Below the cache, so that only misses are merged.

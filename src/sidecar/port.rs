@@ -12,17 +12,17 @@ use tokio::time::{Instant, sleep};
 
 use super::handshake::{self, shake_hands};
 use super::listeners::Listener;
-use super::routing::{Heading, Router};
+use super::routing::{OriginalDst, Router};
 use crate::config::{Patience, Protocol};
-use crate::http::server::{self, Handler, Spoken};
+use crate::http::server::{self, Detected, Handler};
 use crate::http::{
     Destination, Direction, Downstream, Problem, ProxyError, Request, Response, Route, Stage,
     fields,
 };
 use crate::net::tls::Acceptor;
-use crate::net::{Guard, Phase, Room, Stream, tunnel};
+use crate::net::{DrainPhase, FileHeadroom, Guard, Stream, tunnel};
 use crate::telemetry::{self, RouteMeter};
-use crate::upstream::Marks;
+use crate::upstream::PeerStatus;
 use crate::upstream::tunnel::connect;
 
 /// After this long, the server is asked whether it has something to say first.
@@ -31,10 +31,10 @@ const SILENCE: Duration = Duration::from_millis(15);
 const SILENCE_BEFORE_TLS: Duration = Duration::from_millis(50);
 
 /// A port, as one connection sees it.
-pub struct Port<P> {
+pub struct PortConnection<P> {
     listener: Arc<Listener<P>>,
     downstream: Rc<Downstream>,
-    heading: Option<Box<Heading>>,
+    original_dst: Option<Box<OriginalDst>>,
 }
 
 /// Who has spoken first, on a connection that may carry anything.
@@ -44,10 +44,10 @@ enum First {
     Nobody,
 }
 
-impl<P: Router> Port<P> {
+impl<P: Router> PortConnection<P> {
     pub fn new(listener: &Arc<Listener<P>>, address: IpAddr) -> Self {
         let downstream = Rc::new(Downstream::new(address, None));
-        Self { listener: Arc::clone(listener), downstream, heading: None }
+        Self { listener: Arc::clone(listener), downstream, original_dst: None }
     }
 
     pub async fn serve(mut self, stream: Stream, guard: &Guard) {
@@ -58,12 +58,12 @@ impl<P: Router> Port<P> {
     }
 
     /// For when files are running out.
-    pub async fn turn_away(self, mut stream: Stream, room: Room) {
+    pub async fn turn_away(self, mut stream: Stream, room: FileHeadroom) {
         let settings = self.listener.settings.load_full();
         self.count(|meter| meter.count_error(ProxyError::ConnectionLimit));
-        let heading = settings.heading(|| stream.ends()).await;
-        let protocol = heading.map_or(Some(settings.protocol()), |to| to.place.protocol);
-        if room == Room::ForARefusal && protocol == Some(Protocol::Http) {
+        let original_dst = settings.original_dst(|| stream.ends()).await;
+        let protocol = original_dst.map_or(Some(settings.protocol()), |to| to.info.protocol);
+        if room == FileHeadroom::ForARefusal && protocol == Some(Protocol::Http) {
             let problem =
                 Problem::new(ProxyError::ConnectionLimit, "the server has too many connections");
             server::turn_away_unheard(stream, &problem.with(&[("Retry-After", "1")])).await;
@@ -75,13 +75,13 @@ impl<P: Router> Port<P> {
     /// Gives the stream back if it carries HTTP, and otherwise sees it to its end.
     async fn open(&mut self, mut stream: Stream, guard: &Guard) -> Option<Stream> {
         let settings = self.listener.settings.load_full();
-        self.heading = settings.heading(|| stream.ends()).await.map(Box::new);
-        if P::DIRECTION == Direction::Outbound && self.heading.is_some() {
+        self.original_dst = settings.original_dst(|| stream.ends()).await.map(Box::new);
+        if P::DIRECTION == Direction::Outbound && self.original_dst.is_some() {
             // It is the pod's own app, though a redirected connection keeps the pod's address.
             self.downstream = Rc::new(Downstream::new(Ipv4Addr::LOCALHOST.into(), None));
         }
         let protocol =
-            self.heading.as_ref().map_or(Some(settings.protocol()), |to| to.place.protocol);
+            self.original_dst.as_ref().map_or(Some(settings.protocol()), |to| to.info.protocol);
         let (mut far_end, mut first) = (None, First::Caller);
         if let Some(acceptor) = settings.acceptor(protocol.unwrap_or(Protocol::Tcp)) {
             if protocol.is_none() && !acceptor.is_strict() {
@@ -105,9 +105,9 @@ impl<P: Router> Port<P> {
             (First::Server, _) | (_, Some(Protocol::Tcp)) => false,
             (First::Caller, Some(Protocol::Http)) => true,
             (First::Caller, None) => match server::detect(&mut stream, is_guarded).await {
-                Spoken::Http1 => true,
-                Spoken::Http2 => !is_pinned,
-                Spoken::Other => false,
+                Detected::Http1 => true,
+                Detected::Http2 => !is_pinned,
+                Detected::Other => false,
             },
         };
         if is_http {
@@ -168,11 +168,14 @@ impl<P: Router> Port<P> {
     }
 
     fn tunnel_destination(&self) -> Result<(Arc<Route>, Destination), Problem> {
-        self.listener.settings.load().tunnel_for(self.downstream.peer(), self.heading.as_deref())
+        self.listener
+            .settings
+            .load()
+            .tunnel_for(self.downstream.peer(), self.original_dst.as_deref())
     }
 
     fn is_pinned(&self) -> bool {
-        self.heading.as_ref().is_some_and(|heading| heading.place.is_one_host)
+        self.original_dst.as_ref().is_some_and(|original_dst| original_dst.info.is_one_host)
     }
 
     fn has_mutual_tls(&self) -> bool {
@@ -182,7 +185,10 @@ impl<P: Router> Port<P> {
     /// Counts what never entered a pipeline.
     fn count(&self, count: impl FnOnce(&RouteMeter)) {
         let router = self.listener.settings.load();
-        router.fallback().policy::<telemetry::request::Policy>().inspect(|own| count(&own.meter));
+        router
+            .fallback()
+            .policy::<telemetry::request::TelemetryPolicy>()
+            .inspect(|own| count(&own.meter));
     }
 
     /// A request that is refused is left on the port's fallback route, to be counted there.
@@ -191,16 +197,16 @@ impl<P: Router> Port<P> {
         // The port may have become strict since the connection was let in.
         let is_refused = !self.has_mutual_tls()
             && router.acceptor(Protocol::Http).is_some_and(Acceptor::is_strict);
-        let routed = if is_refused {
+        let result = if is_refused {
             Err(handshake::plain_refused())
         } else {
-            router.route(request, self.heading.as_deref())
+            router.route(request, self.original_dst.as_deref())
         };
-        routed.inspect_err(|_| request.set_route(router.fallback(), Destination::default()))
+        result.inspect_err(|_| request.set_route(router.fallback(), Destination::default()))
     }
 }
 
-impl<P: Router> Handler for Port<P> {
+impl<P: Router> Handler for PortConnection<P> {
     async fn handle(self: Rc<Self>, mut request: Request, now: Instant) -> Response {
         request.arrive(Rc::clone(&self.downstream), now);
         let dialect = request.hints().dialect;
@@ -208,7 +214,7 @@ impl<P: Router> Handler for Port<P> {
             .listener
             .settings
             .load()
-            .preparation(&request, self.heading.as_deref())
+            .preparation(&request, self.original_dst.as_deref())
             .map(Box::pin);
         if let Some(preparation) = preparation {
             preparation.await;
@@ -224,8 +230,8 @@ impl<P: Router> Handler for Port<P> {
             response.headers_mut().insert(CONNECTION, fields::CLOSE);
         }
         if self.has_mutual_tls() {
-            let is_draining = self.listener.connections.phase() >= Phase::Leaving;
-            Marks { is_draining, is_undelivered: error == Some(ProxyError::Refused) }
+            let is_draining = self.listener.connections.phase() >= DrainPhase::Leaving;
+            PeerStatus { is_draining, is_undelivered: error == Some(ProxyError::Refused) }
                 .put_on(&mut response);
         }
         response

@@ -7,15 +7,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::StartError;
-use super::state::State;
-use crate::config::{self, Sources, Stamp};
+use super::state::SidecarState;
+use crate::config::{self, FilesVersion, Sources};
 use crate::telemetry::{Counter, METRICS};
 
 pub struct Reloader {
     path: PathBuf,
     sources: Sources,
     /// A change seen on the last pass. It must hold still, since half a file can be a valid config.
-    settling: Option<Stamp>,
+    settling: Option<FilesVersion>,
     rejection: Option<String>,
     awaits_port: bool,
     applied: Arc<Counter>,
@@ -36,21 +36,21 @@ impl Reloader {
         }
     }
 
-    pub(super) fn follow(&mut self, state: &mut State) {
+    pub(super) fn follow(&mut self, state: &mut SidecarState) {
         match self.sources.changes() {
             None if self.awaits_port => self.converge(state),
-            Some(stamp) if self.settling.as_ref() == Some(&stamp) => self.reload(state),
+            Some(version) if self.settling.as_ref() == Some(&version) => self.reload(state),
             change => self.settling = change,
         }
     }
 
-    pub(super) fn reload(&mut self, state: &mut State) {
+    pub(super) fn reload(&mut self, state: &mut SidecarState) {
         self.settling = None;
         self.rejection = None;
         self.converge(state);
     }
 
-    fn converge(&mut self, state: &mut State) {
+    fn converge(&mut self, state: &mut SidecarState) {
         let (loaded, sources) = config::load(&self.path);
         // Files that changed while they were read may be half old and half new.
         if sources.changes().is_some() {

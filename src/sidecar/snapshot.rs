@@ -5,20 +5,20 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::listeners::Wanted;
+use super::redis_tasks::RedisTasks;
 use super::routing::{App, Common, Directory, InboundRouter, InboundRules, OutboundRouter};
-use super::sharing::Sharing;
-use crate::admin::{Access, Current};
+use crate::admin::{Access, InForce};
 use crate::cache::Cache;
-use crate::caller::Identifier;
+use crate::caller::CallerResolver;
 use crate::config::{self, Config, InboundRoute, Listen};
 use crate::context::Context;
-use crate::events::{Shaper, Streams};
+use crate::events::{ShapedStreams, Shaper};
 use crate::kube::Finder;
 use crate::limit::Limits;
 use crate::net::tls::TlsError;
 use crate::shed::Shedder;
 use crate::survey::Survey;
-use crate::telemetry::{Exporter, Observer};
+use crate::telemetry::{Exporter, RequestTracer};
 
 pub struct Snapshot {
     /// As it was given. The rest is built from what its modes leave of it.
@@ -35,9 +35,9 @@ impl Snapshot {
     pub fn new(
         given: Config,
         previous: Option<&Self>,
-        sharing: &Sharing,
+        redis: &RedisTasks,
         exporter: &Arc<Exporter>,
-        streams: &Arc<Streams>,
+        streams: &Arc<ShapedStreams>,
         finder: Option<Arc<Finder>>,
     ) -> Result<Self, TlsError> {
         let (config, old) = (Arc::new(given.in_effect()), previous.map(|old| &old.common));
@@ -47,17 +47,17 @@ impl Snapshot {
                 .unwrap_or_else(|| Survey::new(Instant::now()).into())
         };
         let cache = Cache::new(&config.cache, old.map(|old| &*old.cache));
-        let announcer = config.cluster.as_ref().map(|_| Arc::clone(&sharing.announcer));
+        let publisher = config.cluster.as_ref().map(|_| Arc::clone(&redis.publisher));
         let common = Common {
             config: Arc::clone(&config),
-            cache: Arc::new(cache.announcing_to(announcer)),
-            identifier: Identifier::new(&config.caller, old.map(|old| &old.identifier)),
+            cache: Arc::new(cache.publishing_to(publisher)),
+            resolver: CallerResolver::new(&config.caller, old.map(|old| &old.resolver)),
             context: config
                 .context
                 .as_ref()
                 .map(|own| Arc::new(Context::new(own, &config.caller, old_context))),
             survey: config.observes_calls().then(survey),
-            tracer: Observer::new(&config, exporter),
+            tracer: RequestTracer::new(&config, exporter),
         };
         let old_limits = previous.map(|old| Arc::clone(&old.limits)).unwrap_or_default();
         let old_shedder = previous.and_then(|old| old.shedder.as_ref());
@@ -73,7 +73,7 @@ impl Snapshot {
                 finder,
                 previous.map(|old| &*old.directory),
             )?),
-            limits: Arc::new(Limits::new(&config, &old_limits, &sharing.link)),
+            limits: Arc::new(Limits::new(&config, &old_limits, &redis.link)),
             shedder: config.inbound.shed.as_ref().map(|own| Shedder::new(own, old_shedder)),
             shapers: config.inbound.routes.iter().map(shaper).collect(),
             common,
@@ -120,8 +120,8 @@ impl Snapshot {
         shared.chain(over_v6).chain(own).collect()
     }
 
-    pub fn shown(&self) -> Current {
-        Current {
+    pub fn shown(&self) -> InForce {
+        InForce {
             config: Arc::clone(&self.given),
             cache: Arc::clone(&self.common.cache),
             limits: Arc::clone(&self.limits),

@@ -8,28 +8,28 @@ use futures_util::future::OptionFuture;
 use tokio::time::{Instant, timeout};
 
 use super::listeners::Listeners;
+use super::redis_tasks::RedisTasks;
 use super::routing::{InboundRouter, OutboundRouter};
-use super::sharing::Sharing;
 use super::snapshot::Snapshot;
 use super::workers::Workers;
 use super::{StartError, connection};
-use crate::admin::{Access, Status};
+use crate::admin::{Access, AdminState};
 use crate::config::{self, Config};
-use crate::events::Streams;
+use crate::events::ShapedStreams;
 use crate::kube::{Agent, Finder};
-use crate::net::{Dialer, OwnPort, Phase, Task};
+use crate::net::{Dialer, DrainPhase, OwnPort, Task, spawn_owned};
 use crate::telemetry::Exporter;
 
 const MAX_DEFAULT_WORKERS: usize = 2;
 
-pub struct State {
-    pub status: Arc<Status>,
+pub struct SidecarState {
+    pub status: Arc<AdminState>,
     pub inbound: Listeners<InboundRouter>,
     pub outbound: Listeners<OutboundRouter>,
-    pub streams: Arc<Streams>,
+    pub streams: Arc<ShapedStreams>,
     admin: Listeners<Access>,
     snapshot: Option<Snapshot>,
-    sharing: Sharing,
+    redis: RedisTasks,
     exporter: Arc<Exporter>,
     exporting: Option<Task>,
     dialer: Arc<Dialer>,
@@ -37,18 +37,18 @@ pub struct State {
     workers: Arc<Workers>,
 }
 
-impl State {
+impl SidecarState {
     pub fn start(config: Config, agent: Option<&Agent>) -> Result<Self, StartError> {
         let dialer = Arc::default();
         let mut state = Self {
-            status: Arc::new(Status::new(agent.map(Agent::probes))),
+            status: Arc::new(AdminState::new(agent.map(Agent::probes))),
             finder: agent.map(Agent::finder),
             inbound: Listeners::new(),
             outbound: Listeners::new(),
             admin: Listeners::new(),
             streams: Arc::default(),
             snapshot: None,
-            sharing: Sharing::default(),
+            redis: RedisTasks::default(),
             exporter: Arc::default(),
             exporting: None,
             workers: Arc::new(Workers::start(wanted_workers(&config), &dialer)?),
@@ -63,7 +63,7 @@ impl State {
         let snapshot = Snapshot::new(
             config,
             self.snapshot.as_ref(),
-            &self.sharing,
+            &self.redis,
             &self.exporter,
             &self.streams,
             self.finder.clone(),
@@ -74,7 +74,7 @@ impl State {
 
         let telemetry = &snapshot.config().telemetry;
         if self.snapshot.as_ref().is_none_or(|old| old.config().telemetry != *telemetry) {
-            self.exporting = self.exporter.start(telemetry).map(Task::spawn);
+            self.exporting = self.exporter.start(telemetry).map(spawn_owned);
         }
         self.streams.memory.set_max(snapshot.config().events.max_size.bytes());
         snapshot.shapers.iter().flatten().for_each(|shaper| shaper.apply_to_open_streams());
@@ -92,7 +92,7 @@ impl State {
                 tracing::warn!("{warning}");
             }
         }
-        self.sharing.apply(&snapshot);
+        self.redis.apply(&snapshot);
         self.snapshot = Some(snapshot);
 
         for opened in inbound {
@@ -125,11 +125,11 @@ impl State {
     /// Gives cut connections the moment that they need to reset, and a waiting `nearside drain`
     /// the one that it needs to hear its answer.
     pub async fn finish(&mut self) {
-        self.admin.advance(Phase::Closing);
+        self.admin.advance(DrainPhase::Closing);
         let cut = async { tokio::join!(self.inbound.quiet(), self.outbound.quiet()) };
         let _ = timeout(Duration::from_secs(1), cut).await;
         let flush = self.exporting.as_ref().map(|_| self.exporter.flush());
-        tokio::join!(self.sharing.finish(), OptionFuture::from(flush));
+        tokio::join!(self.redis.finish(), OptionFuture::from(flush));
         let _ = timeout(Duration::from_millis(100), self.admin.quiet()).await;
     }
 

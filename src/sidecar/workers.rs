@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
 
-use crate::net::{Dialer, Task, runtime};
+use crate::net::{Dialer, runtime, spawn_owned};
 use crate::telemetry::METRICS;
 use crate::upstream::Pools;
 
@@ -58,7 +58,7 @@ fn start_one(number: usize, dialer: Arc<Dialer>) -> io::Result<UnboundedSender<J
         drop(report);
         runtime.block_on(async move {
             Pools::install(dialer);
-            let _tidying = Task::spawn(tidy(number));
+            let _tidying = spawn_owned(tidy(number));
             while let Some(job) = jobs.recv().await {
                 job();
             }

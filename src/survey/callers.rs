@@ -4,12 +4,12 @@ use super::digest;
 use super::shapes::is_word;
 use super::slots::Slots;
 use super::view::{LOOP_PER_MINUTE, Loop, Traffic};
-use crate::http::{Caller, Names};
+use crate::http::{Caller, CallerNames};
 
 const MAX_LOOPS: usize = 16;
 
 #[derive(Default)]
-pub struct Callers {
+pub struct CallerStats {
     traffic: Traffic,
     all: Tally,
     by_caller: Slots<Tally, 8192>,
@@ -30,8 +30,8 @@ impl Tally {
     }
 }
 
-impl Callers {
-    pub fn note(&mut self, path: &str, caller: &Caller, names: Names, second: u64) {
+impl CallerStats {
+    pub fn note(&mut self, path: &str, caller: &Caller, names: CallerNames, second: u64) {
         let (traffic, Caller { customer, user, .. }) = (&mut self.traffic, caller);
         traffic.requests += 1;
         traffic.peak = traffic.peak.max(self.all.add(second));

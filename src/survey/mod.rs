@@ -18,31 +18,32 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::service_fn;
 
-use self::callers::Callers;
-use self::repeats::{Lookup, Repeats};
+use self::callers::CallerStats;
+use self::repeats::{Repeats, SeenLookup};
 use self::shapes::Shapes;
 use self::view::{Forwarding, Step, View};
-use crate::config::{Address, Config, Service};
-use crate::http::reuse::{self, Demand};
+use crate::config::{Config, Service};
+use crate::http::reuse::{self, ReuseMode};
 use crate::http::trace;
 use crate::http::{
-    Digest, Direction, Fingerprint, Key, Names, Outcome, Request, RequestClass, ResponseClass,
-    Stage,
+    CallerNames, Digest, Direction, Fingerprint, Key, Outcome, Request, RequestClass,
+    ResponseClass, Stage,
 };
+use crate::route::Address;
 
 const MAX_STEPS: usize = 4096;
 /// A larger answer would not be cached by default.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
-pub struct Policy {
+pub struct SurveyPolicy {
     pub survey: Arc<Survey>,
-    pub names: Names,
+    pub names: CallerNames,
 }
 
 pub struct Survey {
     began: Instant,
     calls: Mutex<Calls>,
-    callers: Mutex<Callers>,
+    callers: Mutex<CallerStats>,
 }
 
 #[derive(Default)]
@@ -54,7 +55,7 @@ struct Calls {
 }
 
 /// A call whose answer is still to come.
-struct Sighting {
+struct PendingCall {
     survey: Arc<Survey>,
     service: String,
     route: String,
@@ -62,7 +63,7 @@ struct Sighting {
     path: String,
     key: Key,
     /// Absent for what no cache could answer.
-    lookup: Option<(Lookup, HeaderMap)>,
+    lookup: Option<(SeenLookup, HeaderMap)>,
     place: u64,
     trace: Option<u128>,
     has_scope: bool,
@@ -75,13 +76,13 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(request: Request, next: impl Stage) -> Outcome {
-    match request.policy::<Policy>() {
+    match request.policy::<SurveyPolicy>() {
         Some(policy) => Box::pin(policy.record(request, next)).await,
         None => next.send(request).await,
     }
 }
 
-impl Policy {
+impl SurveyPolicy {
     async fn record(&self, request: Request, next: impl Stage) -> Outcome {
         if request.route().direction == Direction::Inbound {
             let second = self.survey.micros(request.now()) / 1_000_000;
@@ -89,9 +90,9 @@ impl Policy {
             self.survey.callers.lock().note(path, caller, self.names, second);
             return next.send(request).await;
         }
-        let sighting = self.survey.begin(&request);
+        let call = self.survey.begin(&request);
         let mut outcome = next.send(request).await;
-        sighting.end_with(&mut outcome);
+        call.end_with(&mut outcome);
         outcome
     }
 }
@@ -101,19 +102,19 @@ impl Survey {
         Self { began: now, calls: Mutex::default(), callers: Mutex::default() }
     }
 
-    fn begin(self: &Arc<Self>, request: &Request) -> Sighting {
+    fn begin(self: &Arc<Self>, request: &Request) -> PendingCall {
         let (origin, key) = (request.origin(), request.key());
         let (uri, headers) = (request.uri(), request.headers());
         let server = (origin.service, origin.address);
-        let lookup = (Demand::of(request) == Demand::Any).then(|| {
+        let lookup = (ReuseMode::of(request) == ReuseMode::Any).then(|| {
             let resource = digest(&(server, uri.path(), uri.query()));
             (
-                Lookup::new(key.digest.short(), resource, headers, uri.query().is_some()),
+                SeenLookup::new(key.digest.short(), resource, headers, uri.query().is_some()),
                 headers.clone(),
             )
         });
         let unlisted = || origin.address.and_then(Address::host).unwrap_or_default();
-        Sighting {
+        PendingCall {
             survey: Arc::clone(self),
             service: if origin.service.is_empty() { unlisted() } else { origin.service.to_owned() },
             route: request.route().label.clone(),
@@ -155,7 +156,7 @@ impl Survey {
     }
 }
 
-impl Sighting {
+impl PendingCall {
     fn end_with(self, outcome: &mut Outcome) {
         let (Ok(response), Some((_, asked))) = (outcome, &self.lookup) else {
             return self.record(None, false);

@@ -44,7 +44,7 @@ struct Burst {
     size: u64,
 }
 
-pub struct Lookup {
+pub struct SeenLookup {
     key: u64,
     resource: u64,
     /// Of all headers that count, whatever their order.
@@ -61,7 +61,7 @@ pub struct Seen {
     pub ended: u64,
 }
 
-impl Lookup {
+impl SeenLookup {
     pub fn new(key: u64, resource: u64, headers: &HeaderMap, has_query: bool) -> Self {
         let audience = fields(headers).fold(0, |sum: u64, (_, own)| sum.wrapping_add(own.into()));
         Self { key, resource, audience, has_query }
@@ -76,7 +76,7 @@ impl Repeats {
     /// Gives a bit for each TTL at which it would have been a hit.
     pub fn note_lookup(
         &mut self,
-        lookup: &Lookup,
+        lookup: &SeenLookup,
         headers: &HeaderMap,
         seen: &Seen,
         shape: &mut Shape,
@@ -151,7 +151,7 @@ mod tests {
             }
             let seen = Seen { answer, is_shareable: true, place: 7, sent, ended: sent };
             repeats.note_lookup(
-                &Lookup::new(digest(&line), 7, &headers, false),
+                &SeenLookup::new(digest(&line), 7, &headers, false),
                 &headers,
                 &seen,
                 &mut shape,

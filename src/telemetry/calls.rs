@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
-use super::table::{Labels, Table};
+use super::table::{Labels, MetricFamily};
 use super::{Counter, METRICS};
 use crate::http::{Fingerprint, Outcome, Remedy, Request};
 
@@ -17,7 +17,7 @@ pub struct CallMeter {
 
 impl CallMeter {
     pub fn of(caller: &str, service: &str, route: &str) -> Arc<Self> {
-        static METERS: LazyLock<Table<CallMeter>> = LazyLock::new(Table::default);
+        static METERS: LazyLock<MetricFamily<CallMeter>> = LazyLock::new(MetricFamily::default);
         let labels = [("caller", caller), ("service", service), ("route", route)];
         let labels: Labels = labels.map(|(name, value)| (name, value.to_owned())).into();
         METERS.series_or(labels.clone(), || Self {
@@ -76,7 +76,7 @@ impl CallMeter {
         self.observed[remedy as usize][at].get_or_init(create).inc();
     }
 
-    fn series(&self, table: &Table<Counter>, remedy: Option<Remedy>) -> Arc<Counter> {
+    fn series(&self, table: &MetricFamily<Counter>, remedy: Option<Remedy>) -> Arc<Counter> {
         let remedy = remedy.map(|remedy| ("remedy", remedy.name().to_owned()));
         table.series_or(self.labels.iter().cloned().chain(remedy).collect(), Counter::default)
     }

@@ -19,7 +19,7 @@ pub fn init() -> io::Result<()> {
         Targets::new().with_default(Level::INFO).with_target(malformed::TARGET, Level::DEBUG);
     let logger = tracing_subscriber::registry().with(levels).with(MalformedRequests);
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(|| spool::Line)
+        .with_writer(|| spool::SpoolWriter)
         .with_target(false)
         .log_internal_errors(false);
     // Fails only when a logger is already set, and then that one serves.

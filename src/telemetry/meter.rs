@@ -8,7 +8,7 @@ use prometheus_client::metrics::exemplar::HistogramWithExemplars;
 use tokio::time::Instant;
 
 use super::log::Throttle;
-use super::table::{Labels, Table};
+use super::table::{Labels, MetricFamily};
 use super::{Counter, METRICS, Record};
 use crate::http::grpc::Code;
 use crate::http::{Direction, Outcome, Problem, ProxyError, Response, ResponseClass};
@@ -55,7 +55,7 @@ impl FailureReason {
 impl RouteMeter {
     /// The same labels give the same meter, so counts carry on across a reload.
     pub fn of(direction: Direction, service: &str, route: &str) -> Arc<Self> {
-        static METERS: LazyLock<Table<RouteMeter>> = LazyLock::new(Table::default);
+        static METERS: LazyLock<MetricFamily<RouteMeter>> = LazyLock::new(MetricFamily::default);
         let labels = [("direction", direction.name()), ("service", service), ("route", route)];
         let labels: Labels = labels.map(|(name, value)| (name, value.to_owned())).into();
         METERS.series_or(labels.clone(), || Self {
@@ -187,7 +187,12 @@ impl RouteMeter {
         self.by_failure[reason as usize].get_or_init(create).inc();
     }
 
-    fn series(&self, table: &Table<Counter>, label: &'static str, value: &str) -> Arc<Counter> {
+    fn series(
+        &self,
+        table: &MetricFamily<Counter>,
+        label: &'static str,
+        value: &str,
+    ) -> Arc<Counter> {
         table.series_or([&self.labels[..], &[(label, value.to_owned())]].concat(), Counter::default)
     }
 }

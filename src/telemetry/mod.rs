@@ -6,23 +6,23 @@ pub mod log;
 mod malformed;
 mod meter;
 mod metrics;
-mod observer;
 mod process;
 mod record;
 pub mod request;
 pub mod sent;
 mod spool;
 mod table;
+mod tracer;
 mod traces;
 
 pub use calls::CallMeter;
 pub use counted::Counted;
 pub use meter::RouteMeter;
 pub use metrics::METRICS;
-pub use observer::Observer;
 pub use prometheus_client::metrics::counter::Counter;
 pub use prometheus_client::metrics::gauge::Gauge;
 pub use record::Record;
+pub use tracer::RequestTracer;
 pub use traces::Exporter;
 
 use crate::http::Direction;

@@ -12,22 +12,22 @@ use http::{HeaderMap, Method, StatusCode, Version};
 use http_body::{Frame, SizeHint};
 use tokio::time::Instant;
 
-use super::observer::Observer;
+use super::tracer::RequestTracer;
 use super::{Direction, spool, traces};
-use crate::config::Readings;
 use crate::http::fields::{self, CACHE_STATUS};
 use crate::http::grpc::Code;
 use crate::http::trace::SpanContext;
-use crate::http::{Body, BodyError, Outcome, Problem, Request, Trail, target};
+use crate::http::{Body, BodyError, Outcome, Problem, Request, SpanHandle, target};
+use crate::route::PathReadings;
 
 const MAX_TEXT_BYTES: usize = 1024;
 
 /// It holds neither the query nor the caller's names, since either may be a secret.
 pub struct Record {
-    observer: Arc<Observer>,
+    tracer: Arc<RequestTracer>,
     pub context: Option<SpanContext>,
     pub(super) parent: Option<SpanContext>,
-    pub(super) trail: Option<Arc<Trail>>,
+    pub(super) span: Option<Arc<SpanHandle>>,
     pub(super) began: (Instant, SystemTime),
     pub(super) direction: Direction,
     pub(super) peer: IpAddr,
@@ -51,19 +51,19 @@ pub struct Record {
 
 impl Record {
     pub(super) fn new(
-        observer: &Arc<Observer>,
+        tracer: &Arc<RequestTracer>,
         request: &Request,
         context: Option<SpanContext>,
         parent: Option<SpanContext>,
     ) -> Box<Self> {
-        let path = Readings::of(request.method(), request.uri().path());
+        let path = PathReadings::of(request.method(), request.uri().path());
         let (route, peer) = (request.route(), request.peer());
         let pattern = route.patterns.iter().find(|own| path.may_be(std::slice::from_ref(own)));
         Box::new(Self {
-            observer: Arc::clone(observer),
+            tracer: Arc::clone(tracer),
             context,
             parent,
-            trail: request.trail().cloned(),
+            span: request.span().cloned(),
             began: (Instant::now(), SystemTime::now()),
             direction: route.direction,
             peer: peer.address.to_canonical(),
@@ -71,7 +71,7 @@ impl Record {
             client: request.client().address,
             service: route.service.to_string(),
             route_name: route.name.clone(),
-            template: pattern.map(crate::config::Pattern::path),
+            template: pattern.map(crate::route::Pattern::path),
             method: request.method().clone(),
             version: request.version(),
             host: target::host_and_port(request).map(|(host, port)| (text(host), port)),
@@ -88,7 +88,7 @@ impl Record {
 
     /// For an exemplar, which must lead to a trace that was recorded.
     pub fn recorded_trace(&self) -> Option<opentelemetry::TraceId> {
-        self.trail.as_ref().map(|trail| trail.context.trace_id())
+        self.span.as_ref().map(|span| span.context.trace_id())
     }
 
     /// It ends with the response's body, or at once for a stream that may never end.
@@ -107,7 +107,7 @@ impl Record {
             && !fields::is_event_stream(response.headers())
         {
             let body = std::mem::take(response.body_mut());
-            *response.body_mut() = Body::wrap(Recorded { body, record: self });
+            *response.body_mut() = Body::wrap(RecordedBody { body, record: self });
         }
     }
 
@@ -150,11 +150,11 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        if self.observer.access_log && spool::has_room_for_request() {
+        if self.tracer.access_log && spool::has_room_for_request() {
             self.log();
         }
-        if let Some((exporter, trail)) = self.observer.exporter.as_ref().zip(self.trail.as_ref()) {
-            exporter.add(|| traces::span(self, trail));
+        if let Some((exporter, span)) = self.tracer.exporter.as_ref().zip(self.span.as_ref()) {
+            exporter.add(|| traces::span(self, span));
         }
     }
 }
@@ -164,12 +164,12 @@ fn text(bytes: impl AsRef<[u8]>) -> String {
     String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_TEXT_BYTES)]).into_owned()
 }
 
-struct Recorded {
+struct RecordedBody {
     body: Body,
     record: Box<Record>,
 }
 
-impl http_body::Body for Recorded {
+impl http_body::Body for RecordedBody {
     type Data = Bytes;
     type Error = BodyError;
 

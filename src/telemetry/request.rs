@@ -8,21 +8,21 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use tower::service_fn;
 
-use super::{CallMeter, Observer, Record, RouteMeter};
+use super::{CallMeter, Record, RequestTracer, RouteMeter};
 use crate::http::{Downstream, Outcome, Problem, Request, Stage};
 
 /// What is recorded of one route's requests.
-pub struct Policy {
+pub struct TelemetryPolicy {
     pub meter: Arc<RouteMeter>,
     /// Set on outbound routes.
     pub calls: Option<Arc<CallMeter>>,
-    pub tracer: Option<Arc<Observer>>,
+    pub tracer: Option<Arc<RequestTracer>>,
 }
 
 /// A request whose answer has not begun. If it is dropped, its caller has given up.
 struct InFlight {
     /// Absent once the request has been counted.
-    policy: Option<Arc<Policy>>,
+    policy: Option<Arc<TelemetryPolicy>>,
     downstream: Option<Rc<Downstream>>,
     began: Instant,
     is_grpc: bool,
@@ -58,7 +58,7 @@ pub fn refuse(mut request: Request, problem: Problem) -> Outcome {
 
 /// Sends a bulk call under a span of its own, if one of the lookups that it serves is traced.
 pub async fn trace_bulk_call(mut request: Request, next: impl Stage) -> Outcome {
-    let tracer = request.route().policy::<Policy>().and_then(|own| own.tracer.clone());
+    let tracer = request.route().policy::<TelemetryPolicy>().and_then(|own| own.tracer.clone());
     let record = tracer.and_then(|tracer| tracer.begin_bulk_call(&mut request));
     let mut outcome = next.send(request).await;
     if let Some(record) = record {
@@ -69,7 +69,7 @@ pub async fn trace_bulk_call(mut request: Request, next: impl Stage) -> Outcome 
 
 impl InFlight {
     fn begin(request: &mut Request) -> Self {
-        let policy = request.policy::<Policy>();
+        let policy = request.policy::<TelemetryPolicy>();
         if let Some(calls) = policy.as_ref().and_then(|own| own.calls.as_ref()) {
             calls.count_asked();
         }

@@ -2,7 +2,7 @@
 
 use tower::service_fn;
 
-use super::request::Policy;
+use super::request::TelemetryPolicy;
 use crate::http::{Outcome, Request, Stage};
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -10,7 +10,9 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(request: Request, next: impl Stage) -> Outcome {
-    if let Some(calls) = request.route().policy::<Policy>().and_then(|own| own.calls.as_ref()) {
+    if let Some(calls) =
+        request.route().policy::<TelemetryPolicy>().and_then(|own| own.calls.as_ref())
+    {
         calls.count_sent();
     }
     next.send(request).await

@@ -24,9 +24,9 @@ struct Spool {
 }
 
 /// Takes one whole line with each write.
-pub struct Line;
+pub struct SpoolWriter;
 
-impl Write for Line {
+impl Write for SpoolWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut spool = SPOOL.lock();
         if spool.lines.len() + line.len() > MAX_BYTES {

@@ -14,9 +14,9 @@ use prometheus_client::metrics::{MetricType, TypedMetric};
 pub type Labels = Vec<(&'static str, String)>;
 
 #[derive(Debug)]
-pub struct Table<M>(Arc<Mutex<BTreeMap<Labels, Weak<M>>>>);
+pub struct MetricFamily<M>(Arc<Mutex<BTreeMap<Labels, Weak<M>>>>);
 
-impl<M> Table<M> {
+impl<M> MetricFamily<M> {
     pub fn series(&self, labels: &[(&'static str, &str)]) -> Arc<M>
     where
         M: Default,
@@ -41,19 +41,19 @@ impl<M> Table<M> {
     }
 }
 
-impl<M> Default for Table<M> {
+impl<M> Default for MetricFamily<M> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<M> Clone for Table<M> {
+impl<M> Clone for MetricFamily<M> {
     fn clone(&self) -> Self {
         Self(Arc::clone(&self.0))
     }
 }
 
-impl<M: EncodeMetric + TypedMetric> EncodeMetric for Table<M> {
+impl<M: EncodeMetric + TypedMetric> EncodeMetric for MetricFamily<M> {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
         // Copied out, so that a request that adds a series does not wait for a scrape.
         let live =

@@ -8,10 +8,11 @@ use http::uri::Scheme;
 use http::{HeaderValue, Uri};
 
 use super::endpoints::Endpoints;
-use crate::config::{self, Address};
+use crate::config;
 use crate::http::{Destination, Request, Route};
-use crate::net::Reach;
+use crate::net::AddressSource;
 use crate::net::tls::Connector;
+use crate::route::Address;
 
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
@@ -86,11 +87,11 @@ impl<'a> Backend<'a> {
         self.policy?.outside_tls()
     }
 
-    pub fn reach(self) -> Reach {
+    pub fn reach(self) -> AddressSource {
         match self.destination {
-            Destination::App(_) => Reach::App,
-            Destination::Endpoints => Reach::Endpoint,
-            Destination::Asked(_) | Destination::Pod(..) => Reach::Asked,
+            Destination::App(_) => AddressSource::App,
+            Destination::Endpoints => AddressSource::Endpoint,
+            Destination::Asked(_) | Destination::Pod(..) => AddressSource::Asked,
         }
     }
 }

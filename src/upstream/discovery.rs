@@ -15,8 +15,9 @@ use hickory_resolver::{Resolver, TokioResolver};
 use tokio::time::{Instant, sleep};
 
 use super::endpoints::Endpoints;
-use crate::config::{self, Address};
-use crate::net::Task;
+use crate::config;
+use crate::net::{Task, spawn_owned};
+use crate::route::Address;
 use crate::telemetry::METRICS;
 use crate::telemetry::log::Throttle;
 
@@ -56,8 +57,8 @@ impl Discovery {
         }
         endpoints.set_pending(names.len());
         let (endpoints, found) = (Arc::clone(endpoints), RefCell::default());
-        let follower = Rc::new(Follower { resolver, endpoints, fixed, names, found });
-        Some(Task::spawn(async move {
+        let follower = Rc::new(DnsWatcher { resolver, endpoints, fixed, names, found });
+        Some(spawn_owned(async move {
             join_all((0..follower.names.len()).map(|at| follower.follow(at))).await;
         }))
     }
@@ -93,7 +94,7 @@ impl Discovery {
     }
 }
 
-struct Follower {
+struct DnsWatcher {
     resolver: TokioResolver,
     endpoints: Arc<Endpoints>,
     fixed: Vec<Address>,
@@ -102,7 +103,7 @@ struct Follower {
     found: RefCell<BTreeMap<usize, Vec<Address>>>,
 }
 
-impl Follower {
+impl DnsWatcher {
     async fn follow(&self, at: usize) {
         static THROTTLE: Throttle = Throttle::new();
         let Some(Address::Name(host, port)) = self.names.get(at) else { return };

@@ -13,9 +13,9 @@ use tokio::time::{Instant, timeout};
 
 use super::balance::{self, Choice};
 use super::failure;
-use super::health::{Health, Report};
-use crate::config::Address;
+use super::health::{Health, HealthSample};
 use crate::http::Problem;
+use crate::route::Address;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
 const MAX_ENDPOINTS: usize = 4096;
@@ -51,11 +51,11 @@ pub struct EndpointState {
 }
 
 /// One request at an endpoint, until its response begins.
-pub struct Visit<'a> {
+pub struct EndpointCall<'a> {
     endpoints: &'a Endpoints,
     pub endpoint: Arc<Endpoint>,
     began: Instant,
-    pub report: Report,
+    pub sample: HealthSample,
     /// Being dropped from then on means that the endpoint was too slow, and not that the caller left.
     pub times_out_at: Option<Instant>,
 }
@@ -125,26 +125,26 @@ impl Endpoints {
         .await;
     }
 
-    pub(super) fn visit(
+    pub(super) fn begin_call(
         &self,
         affinity: Option<u64>,
         tried: &[u64],
         now: Instant,
-    ) -> Option<Visit<'_>> {
+    ) -> Option<EndpointCall<'_>> {
         let endpoints = self.current.load();
         let endpoint = Arc::clone(
             Choice { endpoints: &endpoints, tried, warm_up: self.warm_up, now }.make(affinity)?,
         );
-        Some(self.visit_at(endpoint, now))
+        Some(self.begin_call_at(endpoint, now))
     }
 
-    pub(super) fn visit_at(&self, endpoint: Arc<Endpoint>, now: Instant) -> Visit<'_> {
+    pub(super) fn begin_call_at(&self, endpoint: Arc<Endpoint>, now: Instant) -> EndpointCall<'_> {
         endpoint.in_flight.fetch_add(1, Ordering::Relaxed);
-        Visit {
+        EndpointCall {
             endpoints: self,
             endpoint,
             began: now,
-            report: Report::Abandoned,
+            sample: HealthSample::Abandoned,
             times_out_at: None,
         }
     }
@@ -186,17 +186,17 @@ impl Endpoints {
     pub(super) fn record(
         &self,
         endpoint: &Endpoint,
-        report: Report,
+        sample: HealthSample,
         took: Option<Duration>,
         now: Instant,
     ) {
-        if report == Report::SeemsDraining && self.out(now) < self.count() / 2 {
+        if sample == HealthSample::SeemsDraining && self.out(now) < self.count() / 2 {
             endpoint.health.lock().leave_alone(now);
         }
-        if !endpoint.health.lock().record(report, took, now) {
+        if !endpoint.health.lock().record(sample, took, now) {
             return;
         }
-        let most = if report == Report::Unreachable {
+        let most = if sample == HealthSample::Unreachable {
             self.count().saturating_sub(1)
         } else {
             self.count() / 2
@@ -224,16 +224,17 @@ impl Endpoint {
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for EndpointCall<'_> {
     fn drop(&mut self) {
         self.endpoint.in_flight.fetch_sub(1, Ordering::Relaxed);
         let now = Instant::now();
-        if self.report == Report::Abandoned && self.times_out_at.is_some_and(|end| end <= now) {
-            self.report = Report::Failed;
+        if self.sample == HealthSample::Abandoned && self.times_out_at.is_some_and(|end| end <= now)
+        {
+            self.sample = HealthSample::Failed;
         }
         self.endpoints.record(
             &self.endpoint,
-            self.report,
+            self.sample,
             Some(now.saturating_duration_since(self.began)),
             now,
         );
@@ -256,18 +257,18 @@ mod tests {
         endpoints
     }
 
-    fn port(visit: &Visit<'_>) -> usize {
-        let Address::Ip(address) = visit.endpoint.address else { panic!() };
+    fn port(call: &EndpointCall<'_>) -> usize {
+        let Address::Ip(address) = call.endpoint.address else { panic!() };
         address.port().into()
     }
 
     /// The calls that each port gets, of 3000 that take no time.
-    fn spread(endpoints: &Endpoints, report: impl Fn(usize) -> Report) -> [u32; 4] {
+    fn spread(endpoints: &Endpoints, sample: impl Fn(usize) -> HealthSample) -> [u32; 4] {
         let mut counts = [0; 4];
         for _ in 0..3000 {
-            let mut visit = endpoints.visit(None, &[], Instant::now()).unwrap();
-            counts[port(&visit)] += 1;
-            visit.report = report(port(&visit));
+            let mut call = endpoints.begin_call(None, &[], Instant::now()).unwrap();
+            counts[port(&call)] += 1;
+            call.sample = sample(port(&call));
         }
         counts
     }
@@ -275,13 +276,14 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_failing_endpoint_is_ejected_for_longer_each_time_and_comes_back_when_well() {
         let endpoints = three();
-        let one_fails = |port| if port == 0 { Report::Failed } else { Report::Answered };
+        let one_fails =
+            |port| if port == 0 { HealthSample::Failed } else { HealthSample::Answered };
         for (pause, calls) in [(0, 5), (1, 1), (1, 0), (1, 1), (3, 0), (1, 1)] {
             advance(Duration::from_secs(pause)).await;
             assert_eq!(spread(&endpoints, one_fails)[0], calls);
         }
         advance(Duration::from_secs(20)).await;
-        assert!(spread(&endpoints, |_| Report::Answered)[0] > 800);
+        assert!(spread(&endpoints, |_| HealthSample::Answered)[0] > 800);
     }
 
     #[tokio::test(start_paused = true)]
@@ -289,21 +291,25 @@ mod tests {
         let (endpoints, fails) = (three(), std::cell::Cell::new(false));
         let busy =
             |port| endpoints.find(|address| Some(address) == at([port]).next().as_ref()).unwrap();
-        let _in_flight = [1, 2].map(|port| endpoints.visit_at(busy(port), Instant::now()));
-        let report = |port| {
-            if port == 0 && fails.replace(!fails.get()) { Report::Failed } else { Report::Answered }
+        let _in_flight = [1, 2].map(|port| endpoints.begin_call_at(busy(port), Instant::now()));
+        let sample = |port| {
+            if port == 0 && fails.replace(!fails.get()) {
+                HealthSample::Failed
+            } else {
+                HealthSample::Answered
+            }
         };
 
-        let calls = spread(&endpoints, report)[0];
+        let calls = spread(&endpoints, sample)[0];
 
         assert!((200..800).contains(&calls), "{calls}");
     }
 
     #[tokio::test(start_paused = true)]
     async fn never_are_all_ejected() {
-        for (report, out) in [(Report::Failed, 1), (Report::Unreachable, 2)] {
+        for (sample, out) in [(HealthSample::Failed, 1), (HealthSample::Unreachable, 2)] {
             let endpoints = three();
-            spread(&endpoints, |_| report);
+            spread(&endpoints, |_| sample);
             assert_eq!(endpoints.out(Instant::now()), out);
         }
     }
@@ -314,7 +320,7 @@ mod tests {
         endpoints.set(at(0..4), Instant::now());
         for (pause, share) in [(0, 25..150), (5, 280..480), (5, 620..880)] {
             advance(Duration::from_secs(pause)).await;
-            let calls = spread(&endpoints, |_| Report::Answered)[3];
+            let calls = spread(&endpoints, |_| HealthSample::Answered)[3];
             assert!(share.contains(&calls), "{calls}");
         }
     }
@@ -322,17 +328,17 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_hash_moves_only_the_keys_of_an_endpoint_that_goes_and_bounds_the_load() {
         let endpoints = three();
-        let visit = |key: u32| {
+        let call = |key: u32| {
             endpoints
-                .visit(Some(balance::stable_hash(&[&key.to_be_bytes()])), &[], Instant::now())
+                .begin_call(Some(balance::stable_hash(&[&key.to_be_bytes()])), &[], Instant::now())
                 .unwrap()
         };
-        let held: Vec<_> = (0..90).map(|_| visit(7)).collect();
+        let held: Vec<_> = (0..90).map(|_| call(7)).collect();
         let at_home = held.iter().filter(|one| port(one) == port(&held[0])).count();
         assert!((31..=38).contains(&at_home), "{at_home}");
         drop(held);
 
-        let homes = || (0..900).map(|key| port(&visit(key))).collect::<Vec<_>>();
+        let homes = || (0..900).map(|key| port(&call(key))).collect::<Vec<_>>();
         let before = homes();
         assert!((250..350).contains(&before.iter().filter(|&&home| home == 2).count()));
         endpoints.set(at([1, 0]), Instant::now());

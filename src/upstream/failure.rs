@@ -4,24 +4,24 @@ use std::error::Error;
 
 use tokio::time::Instant;
 
-use crate::config::Address;
 use crate::http::{Problem, ProxyError, Request};
 use crate::net::DialError;
+use crate::route::Address;
 use crate::telemetry::log::Throttle;
 
-pub struct Failure {
+pub struct SendFailure {
     pub problem: Problem,
     /// The request, if none of it was written, so that it is safe to send elsewhere.
     pub unsent: Option<Request>,
 }
 
-impl Failure {
+impl SendFailure {
     pub fn unsent(problem: Problem, request: Request) -> Self {
         Self { problem, unsent: Some(request) }
     }
 }
 
-impl From<Problem> for Failure {
+impl From<Problem> for SendFailure {
     fn from(problem: Problem) -> Self {
         Self { problem, unsent: None }
     }

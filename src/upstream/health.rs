@@ -17,7 +17,7 @@ const COLDEST: f64 = 0.1;
 
 /// How a request to an endpoint ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Report {
+pub enum HealthSample {
     Answered,
     /// A gRPC answer has begun. Its status is reported when it ends.
     HeadOnly,
@@ -72,34 +72,40 @@ impl Health {
     }
 
     /// Says whether it deserves to be ejected. `took` is the time to the response's head.
-    pub fn record(&mut self, report: Report, took: Option<Duration>, now: Instant) -> bool {
+    pub fn record(&mut self, sample: HealthSample, took: Option<Duration>, now: Instant) -> bool {
         if let Some(took) = took {
-            self.record_latency(report, took.as_secs_f64(), now);
+            self.record_latency(sample, took.as_secs_f64(), now);
         }
-        let has_failed = matches!(report, Report::Failed | Report::Unreachable);
-        if has_failed || (report == Report::Answered && self.failure_rate.is_some()) {
+        let has_failed = matches!(sample, HealthSample::Failed | HealthSample::Unreachable);
+        if has_failed || (sample == HealthSample::Answered && self.failure_rate.is_some()) {
             let rate = 0.8 * self.failure_rate(now) + if has_failed { 0.2 } else { 0.0 };
             self.failure_rate = (rate > NEGLIGIBLE_RATE).then_some((rate, now));
         }
-        match report {
-            Report::Answered if self.out_until(now).is_none() => {
+        match sample {
+            HealthSample::Answered if self.out_until(now).is_none() => {
                 (self.failures, self.ejections) = (0, 0);
             }
-            Report::Draining => self.leave_alone(now),
-            Report::Failed => self.failures = self.failures.saturating_add(1),
-            Report::Unreachable => self.failures = FAILURES_TO_EJECT,
-            Report::Answered | Report::HeadOnly | Report::SeemsDraining | Report::Abandoned => {}
+            HealthSample::Draining => self.leave_alone(now),
+            HealthSample::Failed => self.failures = self.failures.saturating_add(1),
+            HealthSample::Unreachable => self.failures = FAILURES_TO_EJECT,
+            HealthSample::Answered
+            | HealthSample::HeadOnly
+            | HealthSample::SeemsDraining
+            | HealthSample::Abandoned => {}
         }
         has_failed && self.failures >= FAILURES_TO_EJECT && self.out_until(now).is_none()
     }
 
     /// It rises fast and falls slowly, and a quick failure never makes it look better.
-    fn record_latency(&mut self, report: Report, took: f64, now: Instant) {
-        let is_good = matches!(report, Report::Answered | Report::HeadOnly | Report::Draining);
+    fn record_latency(&mut self, sample: HealthSample, took: f64, now: Instant) {
+        let is_good = matches!(
+            sample,
+            HealthSample::Answered | HealthSample::HeadOnly | HealthSample::Draining
+        );
         let latency = match self.latency(now) {
             Some(known) if took > known => Some(f64::midpoint(known, took)),
             Some(known) if is_good => Some(0.9 * known + 0.1 * took),
-            None if is_good || report == Report::Abandoned => Some(took),
+            None if is_good || sample == HealthSample::Abandoned => Some(took),
             known => known,
         };
         self.latency = latency.map(|seconds| (seconds, now));

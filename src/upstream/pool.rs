@@ -12,10 +12,11 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::backend::Backend;
 use super::{failure, h1, h2};
-use crate::config::{self, Address, Span};
+use crate::config::{self, HumanDuration};
 use crate::http::{Problem, ProxyError, Request};
-use crate::net::tls::{Connector, Speaks};
-use crate::net::{DialError, Dialer, Reach, Stream};
+use crate::net::tls::{Alpn, Connector};
+use crate::net::{AddressSource, DialError, Dialer, Stream};
+use crate::route::Address;
 
 /// Well under the idle timeouts of load balancers and NAT, which drop a connection in silence.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
@@ -43,7 +44,7 @@ pub struct Pools {
 
 pub struct Pool {
     pub address: Address,
-    pub reach: Reach,
+    pub reach: AddressSource,
     dialer: Arc<Dialer>,
     tls: Option<Arc<Connector>>,
     limits: config::Pool,
@@ -51,23 +52,23 @@ pub struct Pool {
     pub is_private: bool,
     /// The most recently used is last.
     pub idle: RefCell<VecDeque<h1::Idle>>,
-    pub channels: RefCell<Vec<Rc<h2::Channel>>>,
-    pub room: Rc<Room>,
+    pub http2: RefCell<Vec<Rc<h2::Http2Connection>>>,
+    pub capacity: Rc<PoolCapacity>,
     /// New connections in a row that were closed at once. `None` until one was not.
     closes: Cell<Option<u8>>,
 }
 
 #[derive(Default)]
-pub struct Room {
+pub struct PoolCapacity {
     open: Cell<usize>,
     waiting: Cell<usize>,
     freed: Notify,
 }
 
 /// Counts a connection against its pool's cap.
-pub struct Permit(Rc<Room>);
+pub struct Permit(Rc<PoolCapacity>);
 
-struct Waiting<'a>(&'a Room);
+struct QueuedCall<'a>(&'a PoolCapacity);
 
 impl Pools {
     /// Each worker calls this before its first request.
@@ -118,15 +119,15 @@ impl Pools {
             limits,
             is_private: self.is_private,
             idle: RefCell::default(),
-            channels: RefCell::default(),
-            room: Rc::default(),
+            http2: RefCell::default(),
+            capacity: Rc::default(),
             closes: Cell::default(),
         });
         let max_pools = match reach {
             _ if self.is_private => MAX_PRIVATE_POOLS,
             // Addresses taken from requests must not crowd out the app and the endpoints.
-            Reach::Asked => MAX_POOLS,
-            Reach::App | Reach::Endpoint => 4 * MAX_POOLS,
+            AddressSource::Asked => MAX_POOLS,
+            AddressSource::App | AddressSource::Endpoint => 4 * MAX_POOLS,
         };
         if pools.len() < max_pools {
             pools.entry(address.clone()).or_default().push(Rc::clone(&pool));
@@ -147,9 +148,9 @@ async fn sweep_until_empty(pools: Weak<Pools>) {
         table.retain(|_, all| {
             all.retain(|pool| {
                 pool.idle.borrow_mut().retain(|idle| idle.is_usable(now, pool.max_idle_time(true)));
-                pool.channels
-                    .borrow_mut()
-                    .retain(|channel| channel.is_worth_keeping(now, pool.max_idle_time(true)));
+                pool.http2.borrow_mut().retain(|connection| {
+                    connection.is_worth_keeping(now, pool.max_idle_time(true))
+                });
                 pool.connections() > 0 || Rc::strong_count(pool) > 1
             });
             !all.is_empty()
@@ -162,7 +163,7 @@ async fn sweep_until_empty(pools: Weak<Pools>) {
 
 impl Pool {
     pub fn connections(&self) -> usize {
-        self.room.open.get()
+        self.capacity.open.get()
     }
 
     /// How long a connection may have been idle and still be used.
@@ -179,7 +180,7 @@ impl Pool {
     }
 
     pub fn has_queue(&self) -> bool {
-        self.room.waiting.get() > 0
+        self.capacity.waiting.get() > 0
     }
 
     pub fn is_mesh(&self) -> bool {
@@ -193,17 +194,19 @@ impl Pool {
         has_choice: bool,
         mut take: impl FnMut() -> Option<T>,
     ) -> Result<T, Problem> {
-        let config::Pool { max_connections, max_waiting, max_wait: Span(max_wait) } = self.limits;
+        let config::Pool { max_connections, max_waiting, max_wait: HumanDuration(max_wait) } =
+            self.limits;
         if let Some(taken) = (!self.has_queue()).then(&mut take).flatten() {
             return Ok(taken);
         }
-        if !has_choice && self.room.waiting.get() < max_waiting as usize {
-            let (_waiting, until) = (Waiting::in_line(&self.room), Instant::now() + max_wait);
-            while timeout_at(until, self.room.freed.notified()).await.is_ok() {
+        if !has_choice && self.capacity.waiting.get() < max_waiting as usize {
+            let (_waiting, until) =
+                (QueuedCall::in_line(&self.capacity), Instant::now() + max_wait);
+            while timeout_at(until, self.capacity.freed.notified()).await.is_ok() {
                 if let Some(taken) = take() {
                     // There may be more than this one took.
                     if !self.is_full() || !self.idle.borrow().is_empty() {
-                        self.room.freed.notify_one();
+                        self.capacity.freed.notify_one();
                     }
                     return Ok(taken);
                 }
@@ -223,10 +226,10 @@ impl Pool {
         timeout_at(end, connecting).await.unwrap_or_else(late)
     }
 
-    pub async fn dial(&self, speaks: Speaks) -> Result<(Stream, Permit), Problem> {
-        self.room.open.update(|count| count + 1);
-        let permit = Permit(Rc::clone(&self.room));
-        match self.dialer.dial_with(&self.address, self.reach, self.tls.as_deref(), speaks).await {
+    pub async fn dial(&self, alpn: Alpn) -> Result<(Stream, Permit), Problem> {
+        self.capacity.open.update(|count| count + 1);
+        let permit = Permit(Rc::clone(&self.capacity));
+        match self.dialer.dial_with(&self.address, self.reach, self.tls.as_deref(), alpn).await {
             Ok(stream) => Ok((stream, permit)),
             Err(error) => Err(failure::of_dial(&self.address, &error)),
         }
@@ -247,7 +250,7 @@ impl Pool {
     }
 }
 
-impl Room {
+impl PoolCapacity {
     pub fn note_freed(&self) {
         if self.waiting.get() > 0 {
             self.freed.notify_one();
@@ -262,14 +265,14 @@ impl Drop for Permit {
     }
 }
 
-impl<'a> Waiting<'a> {
-    fn in_line(room: &'a Room) -> Self {
-        room.waiting.update(|count| count + 1);
-        Self(room)
+impl<'a> QueuedCall<'a> {
+    fn in_line(capacity: &'a PoolCapacity) -> Self {
+        capacity.waiting.update(|count| count + 1);
+        Self(capacity)
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for QueuedCall<'_> {
     fn drop(&mut self) {
         self.0.waiting.update(|count| count - 1);
     }

@@ -15,29 +15,29 @@ const MAX_BYTES: usize = 64 << 10;
 /// A small frame can keep a much larger buffer alive.
 const MAX_FRAMES: usize = 32;
 
-pub struct Spare(Request, Option<Tape>);
+pub struct ReplayableRequest(Request, Option<BodyRecording>);
 
-impl Spare {
+impl ReplayableRequest {
     pub fn of(request: &mut Request) -> Self {
         let head = request.copy_head();
-        Self(head, (!request.body().is_empty()).then(|| Tape::record(request.body_mut())))
+        Self(head, (!request.body().is_empty()).then(|| BodyRecording::record(request.body_mut())))
     }
 
     pub fn is_whole(&self) -> bool {
-        self.1.as_ref().is_none_or(|tape| tape.0.borrow().played.is_some())
+        self.1.as_ref().is_none_or(|recording| recording.0.borrow().played.is_some())
     }
 
     pub fn into_request(self) -> Option<Request> {
-        let Self(mut request, tape) = self;
-        *request.body_mut() = tape.map_or(Some(Body::Empty), Tape::rewind)?;
+        let Self(mut request, recording) = self;
+        *request.body_mut() = recording.map_or(Some(Body::Empty), BodyRecording::rewind)?;
         Some(request)
     }
 }
 
 /// Dropping it ends the recording.
-struct Tape(Rc<RefCell<Reel>>);
+struct BodyRecording(Rc<RefCell<ReplayBuffer>>);
 
-struct Reel {
+struct ReplayBuffer {
     /// Absent once it has been rewound.
     rest: Option<Body>,
     /// Absent once something that went by was not kept.
@@ -45,29 +45,32 @@ struct Reel {
     bytes: usize,
 }
 
-impl Tape {
+impl BodyRecording {
     fn record(body: &mut Body) -> Self {
-        let reel =
-            Reel { rest: Some(std::mem::take(body)), played: Some(VecDeque::new()), bytes: 0 };
-        let reel = Rc::new(RefCell::new(reel));
-        *body = Body::wrap(Recorded(Rc::clone(&reel)));
-        Self(reel)
+        let buffer = ReplayBuffer {
+            rest: Some(std::mem::take(body)),
+            played: Some(VecDeque::new()),
+            bytes: 0,
+        };
+        let buffer = Rc::new(RefCell::new(buffer));
+        *body = Body::wrap(RecordingBody(Rc::clone(&buffer)));
+        Self(buffer)
     }
 
     /// The body from its start, unless too much of it has gone by.
     fn rewind(self) -> Option<Body> {
-        let mut reel = self.0.borrow_mut();
-        Some(Body::resumed(reel.played.take()?, reel.rest.take()?))
+        let mut buffer = self.0.borrow_mut();
+        Some(Body::resumed(buffer.played.take()?, buffer.rest.take()?))
     }
 }
 
-impl Drop for Tape {
+impl Drop for BodyRecording {
     fn drop(&mut self) {
         self.0.borrow_mut().played = None;
     }
 }
 
-impl Reel {
+impl ReplayBuffer {
     fn keep(&mut self, frame: &Frame<Bytes>) {
         let Some(played) = &mut self.played else { return };
         self.bytes += frame.data_ref().map_or(0, Bytes::len);
@@ -80,9 +83,9 @@ impl Reel {
     }
 }
 
-struct Recorded(Rc<RefCell<Reel>>);
+struct RecordingBody(Rc<RefCell<ReplayBuffer>>);
 
-impl http_body::Body for Recorded {
+impl http_body::Body for RecordingBody {
     type Data = Bytes;
     type Error = BodyError;
 
@@ -90,12 +93,12 @@ impl http_body::Body for Recorded {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        let mut reel = self.0.borrow_mut();
-        let rest = reel.rest.as_mut().ok_or("the body went to another connection")?;
+        let mut buffer = self.0.borrow_mut();
+        let rest = buffer.rest.as_mut().ok_or("the body went to another connection")?;
         let frame = ready!(Pin::new(rest).poll_frame(cx));
         match &frame {
-            Some(Ok(frame)) => reel.keep(frame),
-            Some(Err(_)) => reel.played = None,
+            Some(Ok(frame)) => buffer.keep(frame),
+            Some(Err(_)) => buffer.played = None,
             None => {}
         }
         Poll::Ready(frame)

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use tower::service_fn;
 
 use super::backend::Backend;
-use super::replay::Spare;
+use super::replay::ReplayableRequest;
 use super::timeout;
 use crate::config;
 use crate::http::{Outcome, ProxyError, Request, ResponseClass, Stage, timeouts};
@@ -25,22 +25,22 @@ const COST: i32 = 100;
 const PENALTY: i32 = 50;
 
 /// One service's retries.
-pub struct Policy {
+pub struct RetryPolicy {
     pub config: config::Retry,
-    pub budget: Arc<Budget>,
+    pub budget: Arc<RetryBudget>,
 }
 
 /// Each call to a service earns a share of a retry.
 ///
 /// tower's `TpsBudget` has a reserve for each second, and no way to charge a failed retry more. With
 /// it an outage of a seldom-called service would add more than `budget`.
-pub struct Budget {
+pub struct RetryBudget {
     balance: Mutex<i32>,
     sent: Arc<Counter>,
     withheld: Arc<Counter>,
 }
 
-impl Budget {
+impl RetryBudget {
     pub fn new(service: &str) -> Self {
         let count =
             |result| METRICS.upstream_retries.series(&[("service", service), ("result", result)]);
@@ -66,13 +66,13 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(request: Request, next: impl Stage) -> Outcome {
-    match request.policy::<Policy>() {
+    match request.policy::<RetryPolicy>() {
         Some(policy) => Box::pin(policy.send(request, next)).await,
         None => next.send(request).await,
     }
 }
 
-impl Policy {
+impl RetryPolicy {
     async fn send(&self, mut request: Request, next: impl Stage) -> Outcome {
         self.budget.change(self.config.budget.0.into());
         if !may_repeat(&request) {
@@ -88,7 +88,7 @@ impl Policy {
         let mut pauses = backoff().with_max_times(self.config.attempts as usize).build();
         let mut is_retry = false;
         loop {
-            let (spare, began) = (Spare::of(&mut request), request.now());
+            let (replay, began) = (ReplayableRequest::of(&mut request), request.now());
             let outcome = match self.config.timeout.and_then(|own| own.0) {
                 Some(limit) => timeout::within(limit, request, next).await,
                 None => next.send(request).await,
@@ -101,11 +101,11 @@ impl Policy {
             let pause = pauses.next().map(|most| most.mul_f64(rand::random())).filter(|pause| {
                 self.config.budget.0 > 0
                     && give_up_at.is_none_or(|end| Instant::now() + *pause < end)
-                    && spare.is_whole()
+                    && replay.is_whole()
                     && self.budget.spend()
             });
             let Some(pause) = pause else { return outcome };
-            let Some(mut again) = spare.into_request() else { return outcome };
+            let Some(mut again) = replay.into_request() else { return outcome };
             drop(outcome);
             sleep(pause).await;
             timeouts::deduct(again.headers_mut(), began.elapsed());

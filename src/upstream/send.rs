@@ -12,17 +12,17 @@ use tokio::time::Instant;
 use tower::service_fn;
 
 use super::backend::{self, Backend};
-use super::endpoints::{Endpoints, Visit};
-use super::failure::{self, Failure};
-use super::health::Report;
+use super::endpoints::{EndpointCall, Endpoints};
+use super::failure::{self, SendFailure};
+use super::health::HealthSample;
 use super::pool::{Pool, Pools};
-use super::replay::Spare;
-use super::{Marks, h1, h2};
+use super::replay::ReplayableRequest;
+use super::{PeerStatus, h1, h2};
 use crate::http::grpc::Code;
 use crate::http::{
     BodyEnd, Outcome, ProxyError, Request, Response, ResponseClass, Stage, loops, timeouts,
 };
-use crate::net::Reach;
+use crate::net::AddressSource;
 
 /// A request that was never written goes on to this many endpoints.
 pub(super) const MAX_ENDPOINTS_TRIED: usize = 8;
@@ -35,7 +35,7 @@ async fn send(mut request: Request) -> Outcome {
     let Some(pool) = prepare(&mut request) else { return Box::pin(balance(request)).await };
     let mut response = exchange(&pool, request).await.map_err(|failure| failure.problem)?;
     if pool.is_mesh() {
-        Marks::take_from(&mut response);
+        PeerStatus::take_from(&mut response);
     }
     Ok(response)
 }
@@ -49,13 +49,13 @@ fn prepare(request: &mut Request) -> Option<Rc<Pool>> {
     if let Some(tls) = outside_tls {
         backend::address_to_outside(request, &tls);
     }
-    if reach != Reach::Endpoint {
+    if reach != AddressSource::Endpoint {
         loops::unmark(request.headers_mut());
     }
     pool
 }
 
-async fn exchange(pool: &Rc<Pool>, request: Request) -> Result<Response, Failure> {
+async fn exchange(pool: &Rc<Pool>, request: Request) -> Result<Response, SendFailure> {
     match request.version() {
         Version::HTTP_2 => Box::pin(h2::send(pool, request)).await,
         _ => h1::send(pool, request).await,
@@ -80,13 +80,14 @@ async fn balance(mut request: Request) -> Outcome {
     let mut last = None;
     loop {
         let now = Instant::now();
-        let choose = || endpoints.visit(hints.affinity, &tried.borrow(), now);
-        let Some(mut visit) = pinned.take().map(|own| endpoints.visit_at(own, now)).or_else(choose)
+        let choose = || endpoints.begin_call(hints.affinity, &tried.borrow(), now);
+        let Some(mut call) =
+            pinned.take().map(|own| endpoints.begin_call_at(own, now)).or_else(choose)
         else {
             return last.unwrap_or_else(|| Err(endpoints.why_none()));
         };
-        visit.times_out_at = hints.times_out_at;
-        tried.borrow_mut().push(visit.endpoint.hash);
+        call.times_out_at = hints.times_out_at;
+        tried.borrow_mut().push(call.endpoint.hash);
         let has_choice = tried.borrow().len() < most;
         let own = request.hints_mut();
         own.has_choice = has_choice && !hints.is_connection_bound;
@@ -95,11 +96,11 @@ async fn balance(mut request: Request) -> Outcome {
             .filter(|_| has_choice)
             .map(|end| now + end.saturating_duration_since(now) / 2);
 
-        let pool = pools.of(&visit.endpoint.address, Backend::of(&request));
-        let (mut outcome, unprocessed) = try_endpoint(&pool, &mut visit, request, has_choice).await;
+        let pool = pools.of(&call.endpoint.address, Backend::of(&request));
+        let (mut outcome, unprocessed) = try_endpoint(&pool, &mut call, request, has_choice).await;
         let Some(mut again) = unprocessed.filter(|_| has_choice) else {
-            if let (Ok(response), Report::HeadOnly) = (&mut outcome, visit.report) {
-                report_grpc_status(&endpoints, &visit, response);
+            if let (Ok(response), HealthSample::HeadOnly) = (&mut outcome, call.sample) {
+                report_grpc_status(&endpoints, &call, response);
             }
             return outcome;
         };
@@ -112,37 +113,45 @@ async fn balance(mut request: Request) -> Outcome {
 /// Also gives the request back, if no app can have seen it.
 async fn try_endpoint(
     pool: &Rc<Pool>,
-    visit: &mut Visit<'_>,
+    call: &mut EndpointCall<'_>,
     mut request: Request,
     has_choice: bool,
 ) -> (Outcome, Option<Request>) {
     // For when the other sidecar turns out not to have passed it on.
-    let spare =
-        (has_choice && pool.is_mesh() && is_copyable(&request)).then(|| Spare::of(&mut request));
+    let replay = (has_choice && pool.is_mesh() && is_copyable(&request))
+        .then(|| ReplayableRequest::of(&mut request));
     let is_grpc = request.is_grpc();
     match exchange(pool, request).await {
         Ok(mut response) => {
-            let marks =
-                if pool.is_mesh() { Marks::take_from(&mut response) } else { Marks::default() };
-            visit.report = match ResponseClass::of_response(&response) {
-                _ if marks.is_draining => Report::Draining,
-                _ if marks.is_undelivered => Report::Unreachable,
-                _ if !pool.is_mesh() && pool.keeps_closing() => Report::SeemsDraining,
-                class if class.is_failure() => Report::Failed,
-                _ if is_grpc && Code::of_head(&response).is_none() => Report::HeadOnly,
-                _ => Report::Answered,
+            let status = if pool.is_mesh() {
+                PeerStatus::take_from(&mut response)
+            } else {
+                PeerStatus::default()
             };
-            (Ok(response), spare.filter(|_| marks.is_undelivered).and_then(Spare::into_request))
+            call.sample = match ResponseClass::of_response(&response) {
+                _ if status.is_draining => HealthSample::Draining,
+                _ if status.is_undelivered => HealthSample::Unreachable,
+                _ if !pool.is_mesh() && pool.keeps_closing() => HealthSample::SeemsDraining,
+                class if class.is_failure() => HealthSample::Failed,
+                _ if is_grpc && Code::of_head(&response).is_none() => HealthSample::HeadOnly,
+                _ => HealthSample::Answered,
+            };
+            (
+                Ok(response),
+                replay.filter(|_| status.is_undelivered).and_then(ReplayableRequest::into_request),
+            )
         }
-        Err(Failure { problem, unsent }) => {
-            visit.report = match (problem.error(), ResponseClass::of_problem(&problem)) {
-                (ProxyError::BadRequest | ProxyError::ConnectionLimit, _) => Report::Abandoned,
+        Err(SendFailure { problem, unsent }) => {
+            call.sample = match (problem.error(), ResponseClass::of_problem(&problem)) {
+                (ProxyError::BadRequest | ProxyError::ConnectionLimit, _) => {
+                    HealthSample::Abandoned
+                }
                 (ProxyError::TlsProtocol | ProxyError::Prohibited, _)
-                | (_, ResponseClass::NotSent) => Report::Unreachable,
-                _ => Report::Failed,
+                | (_, ResponseClass::NotSent) => HealthSample::Unreachable,
+                _ => HealthSample::Failed,
             };
             let was_turned_away = problem.error() == ProxyError::TlsAlert;
-            (Err(problem), unsent.or_else(|| spare.filter(|_| was_turned_away)?.into_request()))
+            (Err(problem), unsent.or_else(|| replay.filter(|_| was_turned_away)?.into_request()))
         }
     }
 }
@@ -152,14 +161,18 @@ fn is_copyable(request: &Request) -> bool {
     !h1::has_begun_upload(request) && !request.headers().contains_key(EXPECT)
 }
 
-fn report_grpc_status(endpoints: &Arc<Endpoints>, visit: &Visit<'_>, response: &mut Response) {
-    let (endpoints, endpoint) = (Arc::clone(endpoints), Arc::clone(&visit.endpoint));
+fn report_grpc_status(
+    endpoints: &Arc<Endpoints>,
+    call: &EndpointCall<'_>,
+    response: &mut Response,
+) {
+    let (endpoints, endpoint) = (Arc::clone(endpoints), Arc::clone(&call.endpoint));
     response.body_mut().on_end(move |end| {
-        let report = match ResponseClass::of_grpc(Code::of_end(&end)) {
+        let sample = match ResponseClass::of_grpc(Code::of_end(&end)) {
             _ if matches!(end, BodyEnd::Dropped) => return,
-            class if class.is_failure() => Report::Failed,
-            _ => Report::Answered,
+            class if class.is_failure() => HealthSample::Failed,
+            _ => HealthSample::Answered,
         };
-        endpoints.record(&endpoint, report, None, Instant::now());
+        endpoints.record(&endpoint, sample, None, Instant::now());
     });
 }

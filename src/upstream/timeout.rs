@@ -8,18 +8,18 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 use tower::service_fn;
 
-use crate::config::Span;
-use crate::http::{Onlooker, Outcome, Problem, ProxyError, Request, Stage};
+use crate::config::HumanDuration;
+use crate::http::{BodyWatcher, Outcome, Problem, ProxyError, Request, Stage};
 
 /// A route's or a port's `timeout`. It covers all tries together.
-pub struct Policy(pub Duration);
+pub struct TimeoutPolicy(pub Duration);
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
 async fn serve(request: Request, next: impl Stage) -> Outcome {
-    match request.route().policy::<Policy>().map(|own| own.0) {
+    match request.route().policy::<TimeoutPolicy>().map(|own| own.0) {
         Some(limit) => Box::pin(within(limit, request, next)).await,
         None => next.send(request).await,
     }
@@ -31,7 +31,7 @@ pub(super) async fn within(limit: Duration, mut request: Request, next: impl Sta
     let (hints, end) = (request.hints_mut(), progress.get() + limit);
     hints.times_out_at = Some(hints.times_out_at.map_or(end, |outer| outer.min(end)));
     if !request.body().is_empty() {
-        request.body_mut().watch(Progress(Rc::clone(&progress)));
+        request.body_mut().watch(UploadProgress(Rc::clone(&progress)));
     }
     let mut answer = pin!(next.send(request));
     loop {
@@ -40,16 +40,16 @@ pub(super) async fn within(limit: Duration, mut request: Request, next: impl Sta
             Ok(outcome) => return outcome,
             Err(_) if progress.get() > since => {}
             Err(_) => {
-                let detail = format!("the upstream did not answer within {}", Span(limit));
+                let detail = format!("the upstream did not answer within {}", HumanDuration(limit));
                 return Err(Problem::new(ProxyError::ResponseTimeout, detail));
             }
         }
     }
 }
 
-struct Progress(Rc<Cell<Instant>>);
+struct UploadProgress(Rc<Cell<Instant>>);
 
-impl Onlooker for Progress {
+impl BodyWatcher for UploadProgress {
     fn polled(&mut self, gave_frame: bool) {
         if gave_frame {
             self.0.set(Instant::now());

@@ -8,13 +8,13 @@ use tower::service_fn;
 
 use super::backend::Backend;
 use super::failure;
-use super::health::Report;
+use super::health::HealthSample;
 use super::pool::Pools;
 use super::send::MAX_ENDPOINTS_TRIED;
-use crate::config::Address;
 use crate::http::{Body, Destination, Outcome, Problem, Request, Response, Route, Stage};
 use crate::net::Stream;
-use crate::net::tls::Speaks;
+use crate::net::tls::Alpn;
+use crate::route::Address;
 use crate::telemetry;
 
 /// The stage that answers CONNECT with a tunnel. No stage below it sees what goes through that.
@@ -39,7 +39,7 @@ pub async fn connect(route: &Route, destination: &Destination) -> Result<Stream,
     let (backend, pools) = (Backend::new(route, destination), Pools::of_this_worker());
     let dial = async |address: &Address| {
         let tls = backend.tls_for(address).map(Arc::as_ref).filter(|tls| tls.is_mesh);
-        let dialled = pools.dialer.dial_with(address, backend.reach(), tls, Speaks::Bytes).await;
+        let dialled = pools.dialer.dial_with(address, backend.reach(), tls, Alpn::Bytes).await;
         dialled.map_err(|error| failure::of_dial(address, &error))
     };
     if let Some(address) = backend.address() {
@@ -49,16 +49,16 @@ pub async fn connect(route: &Route, destination: &Destination) -> Result<Stream,
     endpoints.first_lookup().await;
     let (mut tried, mut problem) = (Vec::new(), None);
     while tried.len() < MAX_ENDPOINTS_TRIED
-        && let Some(mut visit) = endpoints.visit(None, &tried, Instant::now())
+        && let Some(mut call) = endpoints.begin_call(None, &tried, Instant::now())
     {
-        match dial(&visit.endpoint.address).await {
+        match dial(&call.endpoint.address).await {
             Ok(stream) => {
-                visit.report = Report::Answered;
+                call.sample = HealthSample::Answered;
                 return Ok(stream);
             }
-            Err(failed) => (problem, visit.report) = (Some(failed), Report::Unreachable),
+            Err(failed) => (problem, call.sample) = (Some(failed), HealthSample::Unreachable),
         }
-        tried.push(visit.endpoint.hash);
+        tried.push(call.endpoint.hash);
     }
     Err(problem.unwrap_or_else(|| endpoints.why_none()))
 }

@@ -96,3 +96,47 @@ fn imports_point_down_and_no_feature_imports_another() {
         }
     }
 }
+
+/// The config's own sections are left out: they are always written as `config::Name`.
+#[test]
+fn one_name_means_one_type() {
+    let mut homes = std::collections::HashMap::new();
+    let is_product = |file: &PathBuf| {
+        let path = file.strip_prefix(ROOT).unwrap().to_string_lossy();
+        !path.contains("tests") && !path.contains("config/schema")
+    };
+    for file in sources(&Path::new(ROOT).join("src")).into_iter().filter(is_product) {
+        for line in std::fs::read_to_string(&file).unwrap().lines() {
+            let item = line.strip_prefix("pub").and_then(|rest| rest.split_once(' '));
+            let mut words =
+                item.map_or(line, |own| own.1).split(|sign: char| !sign.is_alphanumeric());
+            if let (Some("struct" | "enum" | "trait" | "type"), Some(name)) =
+                (words.next(), words.next())
+            {
+                let other = homes.insert(name.to_owned(), file.clone());
+                assert!(other.is_none(), "{name} is in {} and in {other:?}", file.display());
+            }
+        }
+    }
+    assert!(homes.len() > 300);
+}
+
+#[test]
+fn each_line_of_a_pipeline_names_the_file_of_its_stage() {
+    for pipeline in [
+        include_str!("../../src/sidecar/inbound.rs"),
+        include_str!("../../src/sidecar/outbound.rs"),
+    ] {
+        assert!(pipeline.lines().count() <= 120);
+        let stages =
+            pipeline.split(".layer_fn(").skip(1).filter_map(|rest| rest.split_once("::layer)"));
+        let files: Vec<_> =
+            stages.map(|(module, _)| format!("{ROOT}/src/{}", module.replace("::", "/"))).collect();
+        assert!(files.len() > 10);
+        for file in files {
+            let text = std::fs::read_to_string(format!("{file}.rs"))
+                .or_else(|_| std::fs::read_to_string(format!("{file}/mod.rs")));
+            assert!(text.is_ok_and(|own| own.contains("pub fn layer(")), "{file}");
+        }
+    }
+}

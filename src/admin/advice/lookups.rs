@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::traces::{Repeated, Repeats};
+use super::traces::{Repeated, TraceRepeats};
 use super::words::{count, share};
 use super::{Advice, Change, Suggestion};
-use crate::config::{Address, Span, may_be_secret};
+use crate::config::{HumanDuration, may_be_secret};
+use crate::route::Address;
 use crate::survey::view::{Counts, Shape, TTL_SECONDS};
 
 /// Fewer cases than this prove nothing.
@@ -17,7 +18,7 @@ const ENOUGH: u64 = 20;
 const ONE_WRONG_IN: u64 = 1000;
 
 /// Also gives the calls that they save together, if the config is taken as it is.
-pub fn suggest(advice: &Advice, at: usize, repeats: &Repeats) -> (Vec<Suggestion>, u64) {
+pub fn suggest(advice: &Advice, at: usize, repeats: &TraceRepeats) -> (Vec<Suggestion>, u64) {
     let shape = &advice.shapes[at];
     let (route, counts) = (advice.route(shape), &shape.counts);
     let what = format!("{} of {}", shape.pattern, shape.service);
@@ -100,7 +101,7 @@ fn is_sound(counts: &Counts, at: usize) -> bool {
 fn tried_ttl(route: &serde_json::Value) -> usize {
     let own = route["cache"]["ttl"]
         .as_str()
-        .and_then(|text| text.parse::<Span>().ok())
+        .and_then(|text| text.parse::<HumanDuration>().ok())
         .unwrap_or_default();
     TTL_SECONDS.iter().rposition(|seconds| *seconds <= own.0.as_secs()).unwrap_or_default()
 }
@@ -114,7 +115,7 @@ fn best_ttl(counts: &Counts) -> Option<usize> {
 }
 
 fn span(at: usize) -> String {
-    Span(Duration::from_secs(TTL_SECONDS[at])).to_string()
+    HumanDuration(Duration::from_secs(TTL_SECONDS[at])).to_string()
 }
 
 fn ttl_table(counts: &Counts, watched: u64) -> Vec<String> {

@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use serde_json::Value as Json;
 
 use self::words::{count, share};
-use crate::config::Pattern;
+use crate::route::Pattern;
 use crate::survey::view::{Shape, View};
 
 pub struct Advice {

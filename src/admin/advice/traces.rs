@@ -10,7 +10,7 @@ const MAX_DEPTH: usize = 16;
 const TTL: u64 = 10_000_000;
 
 /// By service and pattern.
-pub type Repeats = BTreeMap<(String, String), Repeated>;
+pub type TraceRepeats = BTreeMap<(String, String), Repeated>;
 
 /// Among the latest calls only.
 #[derive(Default)]
@@ -25,20 +25,20 @@ pub struct Repeated {
 }
 
 /// With the name of the sidecar that sent it, and which of that name it is.
-type Sent<'a> = ((&'a str, usize), &'a Step);
+type SentStep<'a> = ((&'a str, usize), &'a Step);
 
-pub fn repeats(views: &[View]) -> Repeats {
+pub fn repeats(views: &[View]) -> TraceRepeats {
     // Before this, some sidecar has forgotten its part.
     let forgetful = views.iter().filter(|view| view.has_dropped_steps);
     let since =
         forgetful.filter_map(|view| Some(view.steps.first()?.sent)).max().unwrap_or_default();
-    let mut traces: HashMap<u64, Vec<Sent<'_>>> = HashMap::new();
+    let mut traces: HashMap<u64, Vec<SentStep<'_>>> = HashMap::new();
     for (at, view) in views.iter().enumerate() {
         for step in view.steps.iter().filter(|step| step.sent >= since) {
             traces.entry(step.trace).or_default().push(((name_of(view), at), step));
         }
     }
-    let mut all = Repeats::new();
+    let mut all = TraceRepeats::new();
     for trace in traces.values() {
         for &(sender, step) in trace {
             let own = all.entry((step.service.clone(), step.pattern.clone())).or_default();
@@ -57,7 +57,7 @@ pub fn repeats(views: &[View]) -> Repeats {
 
 /// A fact travels down, so it must have been learnt here, or by a caller before it made its call.
 /// Each comparison of times is within one sidecar, so their clocks need not agree.
-fn fact_for<'a>(lookup: Sent<'a>, trace: &[Sent<'a>]) -> Option<(&'a Step, Vec<&'a str>)> {
+fn fact_for<'a>(lookup: SentStep<'a>, trace: &[SentStep<'a>]) -> Option<(&'a Step, Vec<&'a str>)> {
     let (key, _) = lookup.1.lookup?;
     let ((mut sender, mut step), mut way) = (lookup, Vec::new());
     while step.has_scope && way.len() < MAX_DEPTH {

@@ -1,6 +1,6 @@
 //! The whole cache on a paused clock, in front of a scripted origin.
 
-mod landings;
+mod coalescing;
 mod model;
 mod staleness;
 
@@ -16,11 +16,11 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 use tower::service_fn;
 
-use super::{Cache, Policy, invalidate, lookup};
+use super::{Cache, CachePolicy, invalidation, lookup};
 use crate::config::{self, CacheStore, Share};
 use crate::http::fields::from_lines;
 use crate::http::{
-    Body, Destination, Outcome, Request, Response, Route, Sharing, Stage, Stored, classify,
+    Body, Destination, Outcome, Request, Response, Route, Sharing, Stage, StoredResponse, classify,
 };
 use crate::telemetry::CallMeter;
 
@@ -80,12 +80,19 @@ impl Rig {
         let config = serde_json::from_str(config).unwrap();
         let (cache, calls) =
             (Arc::new(Cache::new(&CacheStore::default(), None)), CallMeter::of("", "", ""));
-        let policy =
-            Policy::new(&cache, "users", &config::Route::default(), &config, None, &calls, None);
+        let policy = CachePolicy::new(
+            &cache,
+            "users",
+            &config::Route::default(),
+            &config,
+            None,
+            &calls,
+            None,
+        );
         let sharing = Sharing::new(Share::Everyone, &["authorization".parse().unwrap()]);
         let mut route = Route { service: "users".into(), sharing, ..Route::default() };
         route.attach(Some(Arc::new(policy)));
-        route.attach(Some(Arc::new(invalidate::Policy {
+        route.attach(Some(Arc::new(invalidation::InvalidationPolicy {
             cache: Arc::clone(&cache),
             also: Vec::new(),
         })));
@@ -102,7 +109,9 @@ impl Rig {
 
     async fn send(&self, mut request: Request) -> Outcome {
         request.set_route(&self.route, Destination::Endpoints);
-        classify::layer(invalidate::layer(lookup::layer(upstream(self.number)))).send(request).await
+        classify::layer(invalidation::layer(lookup::layer(upstream(self.number))))
+            .send(request)
+            .await
     }
 
     /// Each call takes a tenth of a second, and gets the next status, the headers and its number.
@@ -132,7 +141,7 @@ impl Rig {
         let waited = began.elapsed();
         let mut response =
             outcome.unwrap_or_else(|problem| problem.respond(crate::http::Dialect::Http));
-        Stored::unpack(&mut response);
+        StoredResponse::unpack(&mut response);
         let (head, body) = response.into_parts();
         let body = body.collect().await.map_or("broken".into(), Collected::to_bytes);
         let cache_status =

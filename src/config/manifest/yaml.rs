@@ -58,13 +58,13 @@ struct Reader<'a> {
     line: usize,
     /// How many `[` and `{` are open.
     flow_depth: usize,
-    anchors: HashMap<usize, Node>,
+    anchors: HashMap<usize, YamlNode>,
     copied_bytes: usize,
 }
 
 /// A scalar keeps its YAML type until it is known to be a key or a value.
 #[derive(Clone)]
-enum Node {
+enum YamlNode {
     Scalar(Scalar),
     Collection(Json),
 }
@@ -125,19 +125,19 @@ impl<'a> Reader<'a> {
     }
 
     /// The node that `event` starts, inside `depth` collections.
-    fn node(&mut self, event: Event<'a>, depth: usize) -> Result<Node, Fault> {
+    fn node(&mut self, event: Event<'a>, depth: usize) -> Result<YamlNode, Fault> {
         check_depth(depth)?;
         let anchor = event.anchor_id();
         let node = match event {
             Event::Scalar { value, style, tag, .. } => {
-                Node::Scalar(match tag.as_deref().and_then(standard_name) {
+                YamlNode::Scalar(match tag.as_deref().and_then(standard_name) {
                     Some(name) => Scalar::tagged(&name, &value)?,
                     None if tag.is_none() && style.is_plain() => Scalar::plain(&value),
                     None => Scalar::Text(value.into_owned()),
                 })
             }
-            Event::SequenceStart { .. } => Node::Collection(self.sequence(depth + 1)?),
-            Event::MappingStart { .. } => Node::Collection(self.mapping(depth + 1)?),
+            Event::SequenceStart { .. } => YamlNode::Collection(self.sequence(depth + 1)?),
+            Event::MappingStart { .. } => YamlNode::Collection(self.mapping(depth + 1)?),
             Event::Alias { anchor_id, .. } => {
                 let node = self.anchors.get(&anchor_id).cloned().ok_or_else(|| {
                     Fault::new("an alias is inside its own anchor's value", "move it out")
@@ -203,11 +203,11 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn count_copy(&mut self, node: &Node, depth: usize) -> Result<(), Fault> {
+    fn count_copy(&mut self, node: &YamlNode, depth: usize) -> Result<(), Fault> {
         self.copied_bytes += match node {
-            Node::Scalar(Scalar::Text(text)) => size_of::<Json>() + text.len(),
-            Node::Scalar(_) => size_of::<Json>(),
-            Node::Collection(value) => copied_size(value, depth)?,
+            YamlNode::Scalar(Scalar::Text(text)) => size_of::<Json>() + text.len(),
+            YamlNode::Scalar(_) => size_of::<Json>(),
+            YamlNode::Collection(value) => copied_size(value, depth)?,
         };
         if self.copied_bytes > MAX_COPIED_BYTES {
             let cause = "anchors and aliases expand to more than 128 MiB";
@@ -217,7 +217,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl Node {
+impl YamlNode {
     fn into_value(self) -> Result<Json, Fault> {
         match self {
             Self::Scalar(scalar) => scalar.into_value(),

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Route;
-use crate::config::{BulkRequest, Pointer, Span};
+use crate::config::{BulkRequest, HumanDuration, Pointer};
 
 section! {
     /// Turns lookups made at the same time into one bulk call.
@@ -28,9 +28,9 @@ section! {
         pub max_size: NonZeroU32,
         /// How long a batch waits for one more lookup.
         #[serde(default = "default_window")]
-        pub window: Span,
+        pub window: HumanDuration,
         /// How long it waits in all, while lookups keep coming. Default: ten windows.
-        pub max_wait: Option<Span>,
+        pub max_wait: Option<HumanDuration>,
     }
 
     /// How the id is found and written.
@@ -76,8 +76,8 @@ fn default_max_size() -> NonZeroU32 {
     NonZeroU32::MIN.saturating_add(99)
 }
 
-fn default_window() -> Span {
-    Span(Duration::from_millis(2))
+fn default_window() -> HumanDuration {
+    HumanDuration(Duration::from_millis(2))
 }
 
 impl Default for BatchId {

@@ -6,7 +6,8 @@ use http::HeaderName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{FieldName, File, Jwks, List, Pattern, Peers, Span};
+use crate::config::{FieldName, File, HumanDuration, Jwks, List};
+use crate::route::{Pattern, Peers};
 
 section! {
     /// How to tell whose request it is.
@@ -61,10 +62,10 @@ section! {
         pub except: List<Pattern>,
         /// How far the issuer's clock may be from this one.
         #[serde(default = "default_leeway")]
-        pub leeway: Span,
+        pub leeway: HumanDuration,
         /// How often a URL is fetched again.
         #[serde(default = "default_refresh")]
-        pub refresh: Span,
+        pub refresh: HumanDuration,
     }
 
     /// Which peers are believed.
@@ -91,12 +92,12 @@ pub enum Algorithm {
     EdDSA,
 }
 
-fn default_leeway() -> Span {
-    Span(Duration::from_secs(30))
+fn default_leeway() -> HumanDuration {
+    HumanDuration(Duration::from_secs(30))
 }
 
-fn default_refresh() -> Span {
-    Span(Duration::from_mins(5))
+fn default_refresh() -> HumanDuration {
+    HumanDuration(Duration::from_mins(5))
 }
 
 impl Caller {

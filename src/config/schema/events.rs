@@ -6,7 +6,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{List, Pointer, Rate, Size, Span};
+use crate::config::{HumanDuration, List, Pointer, Rate, Size};
 
 section! {
     /// Decides which of the app's WebSocket messages and server-sent events are worth sending.
@@ -23,7 +23,7 @@ section! {
         /// Bytes a second, for each user.
         pub bytes: Option<Size>,
         /// An event that is older is dropped.
-        pub max_age: Span,
+        pub max_age: HumanDuration,
         /// Where an event has its own time, from which its age then counts.
         pub timestamp: Option<Pointer>,
         /// What may wait for one connection. The oldest events are dropped first.
@@ -43,7 +43,7 @@ section! {
         pub emit: String,
         /// The least time between two notices.
         #[serde(default = "default_notice_interval")]
-        pub every: Span,
+        pub every: HumanDuration,
     }
 
     /// The memory behind every shaped stream.
@@ -57,7 +57,7 @@ section! {
     #[serde(default)]
     pub struct StreamDrain {
         /// They are closed one by one over this long, and at most four fifths of the timeout.
-        pub spread: Span,
+        pub spread: HumanDuration,
     }
 }
 
@@ -69,8 +69,8 @@ choice! {
     }
 }
 
-fn default_notice_interval() -> Span {
-    Span(Duration::from_secs(10))
+fn default_notice_interval() -> HumanDuration {
+    HumanDuration(Duration::from_secs(10))
 }
 
 impl Default for Events {
@@ -81,7 +81,7 @@ impl Default for Events {
             rate: None,
             burst: None,
             bytes: None,
-            max_age: Span(Duration::from_mins(2)),
+            max_age: HumanDuration(Duration::from_mins(2)),
             timestamp: None,
             max_queue: Size(1 << 20),
             max_message: Size(1 << 20),
@@ -100,6 +100,6 @@ impl Default for EventStore {
 
 impl Default for StreamDrain {
     fn default() -> Self {
-        Self { spread: Span(Duration::from_secs(10)) }
+        Self { spread: HumanDuration(Duration::from_secs(10)) }
     }
 }

@@ -8,10 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Events, Mode};
-use crate::config::{
-    Address, FieldName, List, Listen, Pattern, Peers, Rate, Size, Span, Timeout, Unlimitable,
-    Wildcard,
-};
+use crate::config::{FieldName, HumanDuration, List, Listen, Rate, Size, Timeout, Unlimitable};
+use crate::route::{Address, Pattern, Peers, Wildcard};
 
 section! {
     /// Requests from callers to this pod's app.
@@ -118,7 +116,7 @@ section! {
         /// The app is always given at least this many at once.
         pub min: NonZeroU32,
         /// How long a request may wait for its turn before the app counts as overloaded.
-        pub max_wait: Span,
+        pub max_wait: HumanDuration,
         /// Requests that are neither counted nor refused.
         pub except: List<Pattern>,
     }
@@ -233,7 +231,7 @@ impl Default for Shed {
     fn default() -> Self {
         Self {
             min: NonZeroU32::MIN,
-            max_wait: Span(Duration::from_secs(1)),
+            max_wait: HumanDuration(Duration::from_secs(1)),
             except: List::default(),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{File, List, Listen, Percent, Span, Timeout};
+use crate::config::{File, HumanDuration, List, Listen, Percent, Timeout};
 
 section! {
     /// This sidecar's identity, for mutual TLS. The files are followed as they change.
@@ -58,7 +58,7 @@ section! {
         /// How many calls may wait for one. Further calls get 503 at once.
         pub max_waiting: u32,
         /// How long a call waits before it gets 503.
-        pub max_wait: Span,
+        pub max_wait: HumanDuration,
     }
 }
 
@@ -82,6 +82,6 @@ impl Default for Retry {
 impl Default for Pool {
     fn default() -> Self {
         let max_connections = NonZeroU32::MIN.saturating_add(9999);
-        Self { max_connections, max_waiting: 1024, max_wait: Span(Duration::from_secs(1)) }
+        Self { max_connections, max_waiting: 1024, max_wait: HumanDuration(Duration::from_secs(1)) }
     }
 }

@@ -10,8 +10,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    FieldName, File, Jwks, List, Listen, Pattern, PodPorts, RedisUrl, Secret, Size, Span, Timeout,
+    FieldName, File, HumanDuration, Jwks, List, Listen, PodPorts, RedisUrl, Secret, Size, Timeout,
 };
+
+use crate::route::Pattern;
 
 pub const VERSION: u32 = 1;
 pub const DEFAULT_ADMIN: Listen = Listen::loopback(6472);
@@ -178,9 +180,9 @@ section! {
     #[serde(default)]
     pub struct Drain {
         /// How long it keeps accepting after /readyz has started to fail.
-        pub delay: Span,
+        pub delay: HumanDuration,
         /// How long it then waits for what is in flight.
-        pub timeout: Span,
+        pub timeout: HumanDuration,
         pub streams: StreamDrain,
     }
 }
@@ -238,8 +240,8 @@ impl Default for CacheStore {
 impl Default for Drain {
     fn default() -> Self {
         Self {
-            delay: Span(Duration::from_secs(5)),
-            timeout: Span(Duration::from_secs(20)),
+            delay: HumanDuration(Duration::from_secs(5)),
+            timeout: HumanDuration(Duration::from_secs(20)),
             streams: StreamDrain::default(),
         }
     }

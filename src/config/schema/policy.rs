@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Caller, Deny, InboundRoute, Limit, Mode, Patience, Pool, Retry, Route, Shed, TlsMode};
-use crate::config::{Balance, List, Span, Timeout};
+use crate::config::{Balance, HumanDuration, List, Timeout};
 
 section! {
     /// How the Service of the same name and namespace is called and protected.
@@ -22,7 +22,7 @@ section! {
         /// Default: `latency`.
         pub balance: Option<Balance>,
         /// Over how long a new pod's share of the calls grows. Default: 10s.
-        pub warm_up: Option<Span>,
+        pub warm_up: Option<HumanDuration>,
         pub retry: Option<Retry>,
         pub pool: Option<Pool>,
         /// Whether calls carry the request's context, caller and deadline. Default: false.

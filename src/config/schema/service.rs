@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Batch, Mode, OutsideTls, Pool, Retry};
 use crate::config::{
-    Address, Balance, Discovered, FieldName, Identity, List, Listen, Pattern, Percent, Span,
-    Timeout,
+    Balance, Discovered, FieldName, HumanDuration, List, Listen, Percent, Timeout,
 };
+use crate::route::{Address, Identity, Pattern};
 
 section! {
     /// A service that the app calls.
@@ -27,7 +27,7 @@ section! {
         /// Default: `latency`.
         pub balance: Option<Balance>,
         /// Over how long a new endpoint's share of the calls grows. Default: 10s.
-        pub warm_up: Option<Span>,
+        pub warm_up: Option<HumanDuration>,
         pub retry: Option<Retry>,
         pub pool: Option<Pool>,
         /// Whether calls carry the request's context, caller and deadline. Default: false.
@@ -73,15 +73,15 @@ section! {
     /// Keeps answers in this pod's memory.
     pub struct RouteCache {
         /// How long an answer is reused. Without it, the service's own headers decide (RFC 9111).
-        pub ttl: Option<Span>,
+        pub ttl: Option<HumanDuration>,
         /// How long a 404 or 410 is reused. Needs `ttl`. Default: not at all.
-        pub not_found_ttl: Option<Span>,
+        pub not_found_ttl: Option<HumanDuration>,
         /// The most that a `ttl` is shortened by, at random. Default: 10%.
         pub jitter: Option<Percent>,
         /// How long after its expiry an answer is still given while it is refreshed.
-        pub stale_while_revalidate: Option<Span>,
+        pub stale_while_revalidate: Option<HumanDuration>,
         /// How long after its expiry an answer is still given if the service fails.
-        pub stale_if_error: Option<Span>,
+        pub stale_if_error: Option<HumanDuration>,
         /// Without `ttl`, guess a lifetime from Last-Modified when the service gives none.
         #[serde(default)]
         pub heuristic: bool,
@@ -90,7 +90,7 @@ section! {
     /// Lets answers travel with the request, to the services that it goes on to call.
     pub struct Propagate {
         /// How long an answer is reused, counted from when the service gave it.
-        pub ttl: Span,
+        pub ttl: HumanDuration,
         /// Who may get the same answer. Default: the route's `share`.
         pub share: Option<Share>,
     }

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{FieldName, File, Hidden, Ratio, Span, Url};
+use crate::config::{FieldName, File, Hidden, HumanDuration, Ratio, Url};
 
 section! {
     /// Traces and logs. The standard OTEL_* variables fill in what is not set here.
@@ -40,9 +40,9 @@ section! {
         pub cert: Option<File>,
         pub key: Option<File>,
         /// For one export, retries included. Default: 10s.
-        pub timeout: Option<Span>,
+        pub timeout: Option<HumanDuration>,
         /// The longest that a span waits for others. Default: 1s.
-        pub delay: Option<Span>,
+        pub delay: Option<HumanDuration>,
         /// Spans that may wait. Further ones are dropped, and counted. Default: 4096.
         pub max_queue: Option<NonZeroU32>,
         /// Spans in one export. Default: 512.

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Checked, Keys, broken, plain_name, tls_files};
+use super::{Checked, KeyPath, broken, plain_name, tls_files};
 use crate::config::{Allowance, Cluster, Config, Deny, Limit, Per, Scope};
 
 pub fn check(config: &Config) -> Checked {
@@ -26,7 +26,7 @@ pub fn check(config: &Config) -> Checked {
     config.cluster.as_ref().map_or(Ok(()), cluster)
 }
 
-fn deny(here: Keys, rule: &Deny) -> Checked {
+fn deny(here: KeyPath, rule: &Deny) -> Checked {
     if let Some(name) = &rule.name {
         plain_name(keys![here; "name"], name)?;
     }
@@ -36,7 +36,7 @@ fn deny(here: Keys, rule: &Deny) -> Checked {
     Ok(())
 }
 
-fn limit(here: &Keys, limit: &Limit, config: &Config) -> Checked {
+fn limit(here: &KeyPath, limit: &Limit, config: &Config) -> Checked {
     parts(&keys![here; "per"], &limit.per, config)?;
     allowance(here, limit.allowance(), limit)?;
     let counts_callers = |per: &[Per]| per.contains(&Per::User) || per.contains(&Per::Customer);
@@ -82,7 +82,7 @@ fn limit(here: &Keys, limit: &Limit, config: &Config) -> Checked {
     }
 }
 
-fn allowance(here: &Keys, own: Allowance, limit: &Limit) -> Checked {
+fn allowance(here: &KeyPath, own: Allowance, limit: &Limit) -> Checked {
     let whole = own.or(limit.allowance());
     if whole.rate.is_none() && whole.in_flight.is_none() {
         return broken(here.clone(), "this limits nothing", "add `rate` or `in_flight`");
@@ -97,7 +97,7 @@ fn allowance(here: &Keys, own: Allowance, limit: &Limit) -> Checked {
     Ok(())
 }
 
-fn parts(here: &Keys, per: &[Per], config: &Config) -> Checked {
+fn parts(here: &KeyPath, per: &[Per], config: &Config) -> Checked {
     per.iter().enumerate().try_for_each(|(at, per)| match per {
         Per::User if config.caller.user.is_empty() => unnamed(keys![here; at], "user"),
         Per::Customer if config.caller.customer.is_empty() => unnamed(keys![here; at], "customer"),
@@ -111,7 +111,7 @@ fn parts(here: &Keys, per: &[Per], config: &Config) -> Checked {
     })
 }
 
-pub fn unnamed(keys: Keys, part: &str) -> Checked {
+pub fn unnamed(keys: KeyPath, part: &str) -> Checked {
     broken(
         keys,
         format!("nothing says where a request names its {part}"),

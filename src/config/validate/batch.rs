@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::{Checked, Keys, broken};
-use crate::config::{Batch, IDS, IDS_VALUE, ITEM_VALUE, Pattern, Route};
+use super::{Checked, KeyPath, broken};
+use crate::config::{Batch, IDS, IDS_VALUE, ITEM_VALUE, Route};
+use crate::route::Pattern;
 
 const MAX_SIZE: u32 = 1000;
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
-pub fn check(route_keys: &Keys, route: &Route, batch: &Batch) -> Checked {
+pub fn check(route_keys: &KeyPath, route: &Route, batch: &Batch) -> Checked {
     let here = keys![route_keys; "batch"];
     let Some(id) = batch.id_parameter(route) else {
         let hint = "give `match` one `{name}`, or say which of several with `id: { from: name }`";
@@ -36,7 +37,7 @@ pub fn check(route_keys: &Keys, route: &Route, batch: &Batch) -> Checked {
     Ok(())
 }
 
-fn parameters(here: &Keys, pattern: &Pattern, id: &str, batch: &Batch) -> Checked {
+fn parameters(here: &KeyPath, pattern: &Pattern, id: &str, batch: &Batch) -> Checked {
     if pattern.is_open_ended() || !pattern.parameters().any(|name| name == id) {
         let cause = format!("`{pattern}` does not name one item by `{{{id}}}`");
         return broken(here.clone(), cause, "write `match` like `GET /users/{id}`, with no `**`");
@@ -59,7 +60,7 @@ fn parameters(here: &Keys, pattern: &Pattern, id: &str, batch: &Batch) -> Checke
     Ok(())
 }
 
-fn templates(here: &Keys, batch: &Batch) -> Checked {
+fn templates(here: &KeyPath, batch: &Batch) -> Checked {
     let body = batch.body.as_ref().map(ToString::to_string).unwrap_or_default();
     if batch.body.is_some() && batch.request.method.is_safe() {
         return broken(keys![here; "body"], "a GET has no body", "write `request: POST ...`");

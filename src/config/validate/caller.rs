@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Checked, Keys, broken, placed};
+use super::{Checked, KeyPath, broken, placed};
 use crate::config::{Caller, Jwks, Jwt, Source};
 
 pub fn check(caller: &Caller) -> Checked {
@@ -21,7 +21,7 @@ pub fn check(caller: &Caller) -> Checked {
     caller.jwt.as_ref().map_or(Ok(()), jwt)
 }
 
-fn one_place(here: &Keys, source: &Source, may_have_default: bool) -> Checked {
+fn one_place(here: &KeyPath, source: &Source, may_have_default: bool) -> Checked {
     let names = [&source.cookie, &source.query, &source.claim];
     let places = names.into_iter().flatten().count() + usize::from(source.header.is_some());
     if source.default.is_some() && !may_have_default {

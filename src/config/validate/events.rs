@@ -1,12 +1,12 @@
 //! Rules for a route's `events`.
 
-use super::{Checked, Keys, broken};
+use super::{Checked, KeyPath, broken};
 use crate::config::{EventStore, Events, Format, OnDrop};
 
 const SOCKETIO_OWN_EVENTS: [&str; 6] =
     ["connect", "connect_error", "disconnect", "disconnecting", "newListener", "removeListener"];
 
-pub fn check(here: &Keys, events: &Events, store: &EventStore) -> Checked {
+pub fn check(here: &KeyPath, events: &Events, store: &EventStore) -> Checked {
     let zeros = [
         ("bytes", events.bytes.is_some_and(|bytes| bytes.0 == 0)),
         ("max_age", events.max_age.0.is_zero()),

@@ -2,9 +2,10 @@
 
 use rustls::pki_types::ServerName;
 
-use super::{Checked, Keys, broken, placed};
-use crate::config::address::is_host_name;
-use crate::config::{Address, Balance, Config, HashBy, Identity, Peers, Service, Tls};
+use super::{Checked, KeyPath, broken, placed};
+use crate::config::{Balance, Config, HashBy, Service, Tls};
+use crate::route::is_host_name;
+use crate::route::{Address, Identity, Peers};
 
 const MAX_ATTEMPTS: u8 = 10;
 const ADD_TLS: &str = "add `tls: { cert: tls.crt, key: tls.key, ca: ca.crt }`";
@@ -53,7 +54,7 @@ fn tls(tls: &Tls) -> Checked {
 }
 
 /// `service` has its defaults filled in.
-pub fn service(here: &Keys, service: &Service, config: &Config) -> Checked {
+pub fn service(here: &KeyPath, service: &Service, config: &Config) -> Checked {
     match &service.identity {
         Some(list) if list.is_empty() => {
             return broken(
@@ -86,7 +87,7 @@ pub fn service(here: &Keys, service: &Service, config: &Config) -> Checked {
     super::admission::unnamed(keys![here; "balance"], lacks)
 }
 
-fn outside_tls(here: &Keys, service: &Service) -> Checked {
+fn outside_tls(here: &KeyPath, service: &Service) -> Checked {
     let Some(tls) = &service.tls else { return Ok(()) };
     tls.ca.as_ref().map_or(Ok(()), |ca| placed(keys![here; "ca"], ca.certificates()))?;
     let endpoints = service.endpoints.as_deref().unwrap_or_default();

@@ -6,11 +6,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use http::Method;
 
-use super::address::is_host_name;
 use super::error::Fault;
-use super::{
-    Address, Config, Context, File, Listen, Otlp, Pattern, Protocol, Route, RouteCache, Service,
-};
+use super::{Config, Context, File, Listen, Otlp, Protocol, Route, RouteCache, Service};
+use crate::route::is_host_name;
+use crate::route::{Address, Pattern};
 
 const MAX_WORKERS: u32 = 64;
 
@@ -44,7 +43,7 @@ impl fmt::Display for Violation {
 impl std::error::Error for Violation {}
 
 type Checked = Result<(), Violation>;
-type Keys = Vec<String>;
+type KeyPath = Vec<String>;
 
 macro_rules! keys {
     ($base:expr; $($key:expr),*) => { [$base.as_slice(), &[$($key.to_string()),*]].concat() };
@@ -57,16 +56,16 @@ mod caller;
 mod events;
 mod mesh;
 
-fn broken(keys: Keys, cause: impl Into<String>, hint: impl Into<String>) -> Checked {
+fn broken(keys: KeyPath, cause: impl Into<String>, hint: impl Into<String>) -> Checked {
     Err(Violation { keys, fault: Fault::new(cause, hint) })
 }
 
-fn placed<T>(keys: Keys, result: Result<T, Fault>) -> Checked {
+fn placed<T>(keys: KeyPath, result: Result<T, Fault>) -> Checked {
     result.map(drop).map_err(|fault| Violation { keys, fault })
 }
 
 /// A section's `ca`, `cert` and `key`.
-fn tls_files(section: Keys, files: [&Option<File>; 3], is_tls: bool, hint: &str) -> Checked {
+fn tls_files(section: KeyPath, files: [&Option<File>; 3], is_tls: bool, hint: &str) -> Checked {
     for (key, file) in ["ca", "cert", "key"].into_iter().zip(files) {
         let (Some(file), here) = (file, keys![section; key]) else { continue };
         match key {
@@ -120,7 +119,7 @@ pub fn check(config: &Config) -> Checked {
 }
 
 /// Such a name is safe in a header, a label and a host name as it is.
-fn plain_name(keys: Keys, name: &str) -> Checked {
+fn plain_name(keys: KeyPath, name: &str) -> Checked {
     if is_host_name(name) {
         return Ok(());
     }
@@ -128,7 +127,7 @@ fn plain_name(keys: Keys, name: &str) -> Checked {
     broken(keys, cause, "use letters, digits, `-`, `_` and `.`")
 }
 
-fn all_listeners(config: &Config) -> Vec<(Keys, Listen)> {
+fn all_listeners(config: &Config) -> Vec<(KeyPath, Listen)> {
     let single = [
         (keys!["admin", "listen"], config.admin.listen),
         (keys!["admin", "probes"], config.admin.probes),
@@ -189,7 +188,7 @@ fn inbound_routes(config: &Config) -> Checked {
     Ok(())
 }
 
-fn has_match(here: &Keys, patterns: &[Pattern]) -> Checked {
+fn has_match(here: &KeyPath, patterns: &[Pattern]) -> Checked {
     if patterns.is_empty() {
         return broken(
             keys![here; "match"],
@@ -294,7 +293,7 @@ fn context(context: &Context) -> Checked {
     }
 }
 
-fn needs_context(keys: Keys, config: &Config) -> Checked {
+fn needs_context(keys: KeyPath, config: &Config) -> Checked {
     if config.context.is_some() {
         return Ok(());
     }
@@ -302,7 +301,7 @@ fn needs_context(keys: Keys, config: &Config) -> Checked {
     broken(keys, cause, "add `context: { keys: [{ file: mesh.key }] }`")
 }
 
-fn routes(service_keys: &Keys, service: &Service, config: &Config) -> Checked {
+fn routes(service_keys: &KeyPath, service: &Service, config: &Config) -> Checked {
     if service.send_context == Some(true) {
         needs_context(keys![service_keys; "send_context"], config)?;
     }
@@ -310,7 +309,7 @@ fn routes(service_keys: &Keys, service: &Service, config: &Config) -> Checked {
     routes.try_for_each(|(at, one)| route(&keys![service_keys; "routes", at], one, config))
 }
 
-fn route(here: &Keys, route: &Route, config: &Config) -> Checked {
+fn route(here: &KeyPath, route: &Route, config: &Config) -> Checked {
     has_match(here, &route.patterns)?;
     let remedies = [
         ("cache", route.cache.is_some()),
@@ -326,7 +325,7 @@ fn route(here: &Keys, route: &Route, config: &Config) -> Checked {
     if !route.invalidates.is_empty()
         && (route.read_only || route.patterns.iter().all(Pattern::only_reads))
     {
-        let cause = "only writes invalidate, and this route matches none";
+        let cause = "only writes invalidation, and this route matches none";
         return broken(
             keys![here; "invalidates"],
             cause,
@@ -340,7 +339,7 @@ fn route(here: &Keys, route: &Route, config: &Config) -> Checked {
     route.batch.as_ref().map_or(Ok(()), |config| batch::check(here, route, config))
 }
 
-fn cache(here: &Keys, cache: &RouteCache) -> Checked {
+fn cache(here: &KeyPath, cache: &RouteCache) -> Checked {
     let (key, hint) = match cache.ttl {
         Some(_) if cache.heuristic => ("heuristic", "it applies only without `ttl`"),
         None if cache.not_found_ttl.is_some() => ("not_found_ttl", "it applies only with `ttl`"),

@@ -13,9 +13,10 @@ use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
-use crate::config::{Address, File, Url};
-use crate::net::tls::{Connector, Speaks, TlsError};
-use crate::net::{DialError, Dialer, Reach, Stream};
+use crate::config::{File, Url};
+use crate::net::tls::{Alpn, Connector, TlsError};
+use crate::net::{AddressSource, DialError, Dialer, Stream};
+use crate::route::Address;
 
 type MakeTls = dyn Fn() -> Result<Connector, TlsError> + Send + Sync;
 
@@ -24,7 +25,7 @@ type MakeTls = dyn Fn() -> Result<Connector, TlsError> + Send + Sync;
 pub struct RemoteConnector {
     address: Address,
     tls: Option<Arc<MakeTls>>,
-    speaks: Speaks,
+    alpn: Alpn,
     /// For the whole of a connection's setup. The dialer also limits each step.
     timeout: Duration,
 }
@@ -32,7 +33,7 @@ pub struct RemoteConnector {
 impl RemoteConnector {
     /// Speaks HTTP/1, without TLS.
     pub fn new(address: Address) -> Self {
-        Self { address, tls: None, speaks: Speaks::Http1, timeout: Duration::MAX }
+        Self { address, tls: None, alpn: Alpn::Http1, timeout: Duration::MAX }
     }
 
     /// With `https`, trusts `ca` or else the system's roots. `identity` is a certificate and its key.
@@ -55,7 +56,7 @@ impl RemoteConnector {
     }
 
     pub fn with_http2(self) -> Self {
-        Self { speaks: Speaks::Http2, ..self }
+        Self { alpn: Alpn::Http2, ..self }
     }
 
     pub fn with_timeout(self, timeout: Duration) -> Self {
@@ -63,12 +64,13 @@ impl RemoteConnector {
     }
 
     pub(super) fn is_http2(&self) -> bool {
-        matches!(self.speaks, Speaks::Http2)
+        matches!(self.alpn, Alpn::Http2)
     }
 
     async fn connect(self) -> Result<TokioIo<Stream>, tower::BoxError> {
         let (dialer, tls) = (Dialer::default(), self.tls.map(|make| make()).transpose()?);
-        let dial = dialer.dial_with(&self.address, Reach::Endpoint, tls.as_ref(), self.speaks);
+        let dial =
+            dialer.dial_with(&self.address, AddressSource::Endpoint, tls.as_ref(), self.alpn);
         let stream = timeout(self.timeout, dial).await.unwrap_or(Err(DialError::TimedOut))?;
         Ok(TokioIo::new(stream))
     }

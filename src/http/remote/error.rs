@@ -8,7 +8,7 @@ use tower::BoxError;
 
 use crate::http::{Problem, ProxyError};
 use crate::net::DialError;
-use crate::net::tls::Flaw;
+use crate::net::tls::TlsFailure;
 
 /// Displays its causes too, since hyper's errors leave them out.
 #[derive(Debug)]
@@ -24,7 +24,7 @@ impl RemoteError {
         if let Some(error) = self.find::<DialError>() {
             return error.into();
         }
-        if let Some(flaw) = Flaw::behind(&*self.0) {
+        if let Some(flaw) = TlsFailure::behind(&*self.0) {
             return flaw.into();
         }
         let lost =

@@ -7,16 +7,16 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use super::Handler;
-use super::pace::Pace;
+use super::body_timeout::BodyTimeout;
 use crate::http::{Outcome, Problem, ProxyError, Response};
 
 /// After a problem, the rest of the request may still be on its way.
 pub fn of(
     handler: &impl Handler,
     mut handling: Pin<&mut impl Future<Output = Response>>,
-    pace: Option<Rc<Pace>>,
+    body_timeout: Option<Rc<BodyTimeout>>,
 ) -> impl Future<Output = Outcome> {
-    let mut too_slow = pace.map(|pace| Box::pin(pace.run_out()));
+    let mut too_slow = body_timeout.map(|body_timeout| Box::pin(body_timeout.run_out()));
     poll_fn(move |cx| match catch_unwind(AssertUnwindSafe(|| handling.as_mut().poll(cx))) {
         Ok(Poll::Ready(response)) => Poll::Ready(Ok(response)),
         Ok(Poll::Pending) => {

@@ -15,7 +15,7 @@ const MAX_METHOD_BYTES: usize = 24;
 const ENOUGH_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Spoken {
+pub enum Detected {
     Http1,
     Http2,
     /// Also requests to a proxy, which must arrive as they were written.
@@ -23,16 +23,16 @@ pub enum Spoken {
 }
 
 /// Where rules for HTTP stand guard, doubt counts as HTTP, so that no spelling or pace is a way round them.
-pub async fn detect(stream: &mut Stream, is_guarded: bool) -> Spoken {
+pub async fn detect(stream: &mut Stream, is_guarded: bool) -> Detected {
     let (judge, patience, in_doubt): (fn(&[u8]) -> _, _, _) = if is_guarded {
-        (suspect, PATIENCE_WHEN_GUARDED, Spoken::Http1)
+        (suspect, PATIENCE_WHEN_GUARDED, Detected::Http1)
     } else {
-        (judge, PATIENCE, Spoken::Other)
+        (judge, PATIENCE, Detected::Other)
     };
     let read_on = async {
         loop {
-            if let Some(spoken) = judge(stream.ahead()) {
-                return spoken;
+            if let Some(detected) = judge(stream.ahead()) {
+                return detected;
             }
             if !matches!(poll_fn(|cx| stream.poll_read_ahead(cx)).await, Ok(1..)) {
                 return in_doubt;
@@ -43,7 +43,7 @@ pub async fn detect(stream: &mut Stream, is_guarded: bool) -> Spoken {
 }
 
 /// `None` while more is needed.
-fn judge(bytes: &[u8]) -> Option<Spoken> {
+fn judge(bytes: &[u8]) -> Option<Detected> {
     let end = memchr::memchr(b'\n', bytes);
     let line = &bytes[..end.unwrap_or(bytes.len())];
     let line = line.strip_suffix(b"\r").unwrap_or(line);
@@ -54,16 +54,16 @@ fn judge(bytes: &[u8]) -> Option<Spoken> {
         && matches!(target, None | Some([] | [b'/', ..] | b"*"))
         && !line.iter().any(u8::is_ascii_control);
     match (end, version) {
-        _ if !may_be_http => Some(Spoken::Other),
-        (None, _) => (bytes.len() >= ENOUGH_BYTES).then_some(Spoken::Http1),
-        (Some(_), Some(b"HTTP/1.1" | b"HTTP/1.0")) => Some(Spoken::Http1),
-        (Some(_), _) if line == b"PRI * HTTP/2.0" => Some(Spoken::Http2),
-        (Some(_), _) => Some(Spoken::Other),
+        _ if !may_be_http => Some(Detected::Other),
+        (None, _) => (bytes.len() >= ENOUGH_BYTES).then_some(Detected::Http1),
+        (Some(_), Some(b"HTTP/1.1" | b"HTTP/1.0")) => Some(Detected::Http1),
+        (Some(_), _) if line == b"PRI * HTTP/2.0" => Some(Detected::Http2),
+        (Some(_), _) => Some(Detected::Other),
     }
 }
 
 /// Whatever a lenient server could take for a request, HTTP/0.9 included.
-fn suspect(bytes: &[u8]) -> Option<Spoken> {
+fn suspect(bytes: &[u8]) -> Option<Detected> {
     let is_blank =
         |byte: &u8| byte.is_ascii_whitespace() || matches!(byte, 0x0b | 0x1c..=0x1f | 0x85 | 0xa0);
     let text = &bytes[bytes.iter().take_while(|byte| is_blank(byte)).count()..];
@@ -72,14 +72,14 @@ fn suspect(bytes: &[u8]) -> Option<Spoken> {
     let mut words = line.split(is_blank).filter(|word| !word.is_empty());
     let (method, target) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
     if !method.iter().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(byte)) {
-        return Some(Spoken::Other);
+        return Some(Detected::Other);
     }
     if end.is_none() {
-        return (bytes.len() >= ENOUGH_BYTES).then_some(Spoken::Http1);
+        return (bytes.len() >= ENOUGH_BYTES).then_some(Detected::Http1);
     }
     let has = |text: &[u8], part: &[u8]| memchr::memmem::find(text, part).is_some();
     let is_http = has(&line, b"HTTP/") || target.starts_with(b"/") || has(target, b"://");
-    Some(if is_http { Spoken::Http1 } else { Spoken::Other })
+    Some(if is_http { Detected::Http1 } else { Detected::Other })
 }
 
 #[cfg(test)]
@@ -88,11 +88,11 @@ mod tests {
 
     #[test]
     fn a_request_is_known_at_the_end_of_its_first_line_and_no_sooner() {
-        for (line, spoken) in
-            [("GET /a?b HTTP/1.1\r\n", Spoken::Http1), ("PRI * HTTP/2.0\r\n", Spoken::Http2)]
+        for (line, detected) in
+            [("GET /a?b HTTP/1.1\r\n", Detected::Http1), ("PRI * HTTP/2.0\r\n", Detected::Http2)]
         {
             assert!((0..line.len()).all(|end| judge(&line.as_bytes()[..end]).is_none()));
-            assert_eq!(judge(line.as_bytes()), Some(spoken));
+            assert_eq!(judge(line.as_bytes()), Some(detected));
         }
     }
 
@@ -105,10 +105,10 @@ mod tests {
             "GET /a\r\n",
         ] {
             assert!((0..line.len()).all(|end| suspect(&line.as_bytes()[..end]).is_none()));
-            assert_eq!(suspect(line.as_bytes()), Some(Spoken::Http1));
+            assert_eq!(suspect(line.as_bytes()), Some(Detected::Http1));
         }
         let openings: [&[u8]; 5] = [b"\x16\x03", b"*1\r\n", b"get key\r\n", b"J\0\0\0", b"SSH-2.0"];
-        assert!(openings.iter().all(|opening| suspect(opening) == Some(Spoken::Other)));
+        assert!(openings.iter().all(|opening| suspect(opening) == Some(Detected::Other)));
     }
 
     #[test]
@@ -123,6 +123,6 @@ mod tests {
             b"GET http://a/ HTTP/1.1\r\n",
             b"CONNECT a:443 HTTP/1.1\r\n",
         ];
-        assert!(openings.iter().all(|opening| judge(opening) == Some(Spoken::Other)));
+        assert!(openings.iter().all(|opening| judge(opening) == Some(Detected::Other)));
     }
 }

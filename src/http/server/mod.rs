@@ -1,23 +1,12 @@
 //! Serves one caller's connection, in the version of HTTP that it speaks.
 
 mod answer;
+mod body_timeout;
 mod detect;
-mod framing;
 mod h1;
 mod h2;
-mod interim;
-mod lasting;
-mod lent;
-mod pace;
-mod patience;
-#[cfg(any(test, fuzzing))]
-pub mod properties;
-mod reply;
 mod screen;
-mod stored_head;
-mod unread;
-mod upload;
-mod wire;
+mod timeouts;
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -26,14 +15,16 @@ use std::task::{Poll, ready};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
-pub use self::detect::{Spoken, detect};
-use self::h1::Sequel;
-pub use self::interim::InterimSink;
-pub use self::lasting::Lasting;
-use self::patience::Activity;
+pub use self::detect::{Detected, detect};
+use self::h1::AfterHttp1;
+pub use self::h1::interim::InterimSink;
+#[cfg(any(test, fuzzing))]
+pub use self::h1::properties;
+pub use self::h1::takeover::LongLived;
+use self::timeouts::Activity;
 use super::{Downstream, Problem, Request, Response};
 use crate::config::Patience;
-use crate::net::{Alarm, Guard, Rest, Stream};
+use crate::net::{Guard, IdleConnection, LazyTimer, Stream};
 
 const H2_PREFACE_START: &[u8] = b"PRI ";
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -57,8 +48,8 @@ pub trait Handler: 'static {
 
 /// Run it under `guard`.
 pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
-    let mut alarm = Alarm::new();
-    if !await_speech(&mut stream, &mut alarm, guard).await {
+    let mut timer = LazyTimer::new();
+    if !await_speech(&mut stream, &mut timer, guard).await {
         return;
     }
     while stream.ahead().len() < H2_PREFACE_START.len()
@@ -67,19 +58,19 @@ pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
     {}
     // Boxed, so that a connection pays for its own protocol only.
     if stream.ahead().starts_with(H2_PREFACE_START) {
-        Box::pin(h2::serve(stream, Rc::new(handler), guard, alarm)).await;
+        Box::pin(h2::serve(stream, Rc::new(handler), guard, timer)).await;
         return;
     }
     let handler = Rc::new(handler);
-    while let Some(sequel) = Box::pin(h1::serve(stream, Rc::clone(&handler), guard, alarm)).await {
-        match sequel {
-            Sequel::Parked(parked) => (stream, alarm) = (parked, Alarm::new()),
-            Sequel::Tunnel(running) => {
+    while let Some(after) = Box::pin(h1::serve(stream, Rc::clone(&handler), guard, timer)).await {
+        match after {
+            AfterHttp1::Parked(parked) => (stream, timer) = (parked, LazyTimer::new()),
+            AfterHttp1::Tunnel(running) => {
                 drop(handler);
                 return running.await;
             }
         }
-        if !await_speech(&mut stream, &mut alarm, guard).await {
+        if !await_speech(&mut stream, &mut timer, guard).await {
             return Box::pin(stream.close_idle()).await;
         }
     }
@@ -87,12 +78,12 @@ pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
 
 /// Says whether the caller has begun to speak, and not left or stayed idle too long.
 pub async fn first_byte(stream: &mut Stream, guard: &Guard) -> bool {
-    await_speech(stream, &mut Alarm::new(), guard).await
+    await_speech(stream, &mut LazyTimer::new(), guard).await
 }
 
 /// Answers a caller that is not let in, without reading its request.
 pub async fn turn_away(mut stream: Stream, problem: &Problem) {
-    let _ = timeout(patience::LAST_WORDS, stream.write_all(&h1::last_words(problem))).await;
+    let _ = timeout(timeouts::LAST_WORDS, stream.write_all(&h1::last_words(problem))).await;
     stream.close_gently().await;
 }
 
@@ -110,11 +101,11 @@ pub async fn turn_away_unheard(mut stream: Stream, problem: &Problem) {
 }
 
 async fn hear_more(stream: &mut Stream) -> bool {
-    let heard = timeout(patience::FIRST_WORDS, poll_fn(|cx| stream.poll_read_ahead(cx))).await;
+    let heard = timeout(timeouts::FIRST_WORDS, poll_fn(|cx| stream.poll_read_ahead(cx))).await;
     matches!(heard, Ok(Ok(1..)))
 }
 
-async fn await_speech(stream: &mut Stream, alarm: &mut Alarm, guard: &Guard) -> bool {
+async fn await_speech(stream: &mut Stream, timer: &mut LazyTimer, guard: &Guard) -> bool {
     let since = Instant::now();
     let mut rest = None;
     poll_fn(|cx| {
@@ -123,8 +114,11 @@ async fn await_speech(stream: &mut Stream, alarm: &mut Alarm, guard: &Guard) -> 
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(_) => return Poll::Ready(false),
                 Poll::Pending => {
-                    if !rest.get_or_insert_with(|| Rest::since(since, cx.waker())).is_dismissed() {
-                        ready!(alarm.poll(cx, Activity::Idle { since }.deadline(guard.phase())));
+                    if !rest
+                        .get_or_insert_with(|| IdleConnection::since(since, cx.waker()))
+                        .is_dismissed()
+                    {
+                        ready!(timer.poll(cx, Activity::Idle { since }.deadline(guard.phase())));
                     }
                     return if stream.is_silent() { Poll::Ready(false) } else { Poll::Pending };
                 }
@@ -144,7 +138,7 @@ mod tests {
 
     use super::*;
     use crate::http::Body;
-    use crate::net::{Connections, Phase};
+    use crate::net::{Connections, DrainPhase};
 
     const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 
@@ -168,7 +162,7 @@ mod tests {
 
         // The runtime gets no turn in which to hear of it.
         caller.write_all(REQUEST).unwrap();
-        guard.connections().advance(Phase::Closing);
+        guard.connections().advance(DrainPhase::Closing);
         caller.shutdown(std::net::Shutdown::Write).unwrap();
         serving.await;
 

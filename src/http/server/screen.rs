@@ -8,12 +8,12 @@ use crate::http::{MAX_FIELDS, MAX_HEAD_BYTES, Problem, ProxyError, Request, fiel
 
 /// What a request asked of the connection that it came on.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Wishes {
+pub struct ConnectionOptions {
     pub close: bool,
     pub continue_first: bool,
 }
 
-pub fn screen(request: &mut Request) -> Result<Wishes, Problem> {
+pub fn screen(request: &mut Request) -> Result<ConnectionOptions, Problem> {
     // In HTTP/2, hyper limits only their size.
     if request.headers().len() > MAX_FIELDS {
         return Err(head_too_large());
@@ -26,7 +26,7 @@ pub fn screen(request: &mut Request) -> Result<Wishes, Problem> {
     let headers = request.headers_mut();
     let says = |option| fields::lists(headers, &CONNECTION, option);
     let has_options = headers.contains_key(CONNECTION);
-    let wishes = Wishes {
+    let options = ConnectionOptions {
         close: is_connect
             || has_options && says("close")
             || version == Version::HTTP_10 && !says("keep-alive"),
@@ -40,7 +40,7 @@ pub fn screen(request: &mut Request) -> Result<Wishes, Problem> {
         && headers.contains_key(UPGRADE)
         && !fields::members(headers, &UPGRADE).any(is_http);
     fields::remove_hop_by_hop(headers, is_upgrade);
-    Ok(wishes)
+    Ok(options)
 }
 
 pub fn head_too_large() -> Problem {

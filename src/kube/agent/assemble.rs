@@ -2,18 +2,19 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use super::Pod;
-use super::knowledge::Knowledge;
+use super::OwnPod;
+use super::knowledge::KnownServices;
 use crate::config::{
-    Address, Callers, Config, Discovered, File, KeySource, List, Listen, Mode, PodPort, PodPorts,
-    Policy, Secret, Service,
+    Callers, Config, Discovered, File, KeySource, List, Listen, Mode, PodPort, PodPorts, Policy,
+    Secret, Service,
 };
 use crate::kube::KubeError;
 use crate::kube::pod::{self, Capture};
-use crate::kube::wire::{self, Endpoint, Entry};
+use crate::kube::wire::{self, CatalogEntry, PodEndpoint};
+use crate::route::Address;
 
-pub fn config(pod: &Pod, known: &Knowledge, is_stale: bool) -> Result<Config, KubeError> {
-    let wire::State { mesh, own, services, catalog, .. } = &known.state;
+pub fn config(pod: &OwnPod, known: &KnownServices, is_stale: bool) -> Result<Config, KubeError> {
+    let wire::DesiredState { mesh, own, services, catalog, .. } = &known.state;
     let mut config = Config::mesh_wide(&mesh.config, &own.name)?;
 
     let mesh_wide = config.caller.clone();
@@ -32,7 +33,8 @@ pub fn config(pod: &Pod, known: &Knowledge, is_stale: bool) -> Result<Config, Ku
         policy.enforce_in(&mut config, name);
     }
 
-    let is_wanted = |entry: &&Entry| known.wanted.contains(&entry.name) || entry.name == own.name;
+    let is_wanted =
+        |entry: &&CatalogEntry| known.wanted.contains(&entry.name) || entry.name == own.name;
     for entry in catalog.iter().flatten().filter(is_wanted) {
         let service = service(
             pod,
@@ -65,7 +67,7 @@ pub fn config(pod: &Pod, known: &Knowledge, is_stale: bool) -> Result<Config, Ku
     Ok(config)
 }
 
-fn open_ports(pod: &Pod, own: &wire::Own, config: &mut Config) {
+fn open_ports(pod: &OwnPod, own: &wire::Own, config: &mut Config) {
     let has_v6 = UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
     let any =
         if has_v6 { IpAddr::from(Ipv6Addr::UNSPECIFIED) } else { Ipv4Addr::UNSPECIFIED.into() };
@@ -84,8 +86,8 @@ fn open_ports(pod: &Pod, own: &wire::Own, config: &mut Config) {
 }
 
 fn service(
-    pod: &Pod,
-    entry: &Entry,
+    pod: &OwnPod,
+    entry: &CatalogEntry,
     state: Option<&wire::Service>,
     callers: Callers<'_>,
     is_stale: bool,
@@ -105,13 +107,13 @@ fn service(
     };
 
     // Behind one address, all must take the same kind of connection.
-    let are_alike = |all: &[Endpoint]| {
+    let are_alike = |all: &[PodEndpoint]| {
         !entry.identities.is_empty() || all.iter().all(|one| one.identity.is_none())
     };
     let endpoints = state.and_then(|state| state.endpoints.as_deref());
     let mut identities = Vec::new();
     if let Some(endpoints) = endpoints.filter(|all| !(is_stale && are_alike(all))) {
-        let address = |endpoint: &Endpoint| Address::Ip(way_to(pod, endpoint));
+        let address = |endpoint: &PodEndpoint| Address::Ip(way_to(pod, endpoint));
         service.endpoints = Some(List(endpoints.iter().map(address).collect()));
         discovered.unmeshed =
             endpoints.iter().filter(|one| one.identity.is_none()).map(address).collect();
@@ -132,7 +134,7 @@ fn service(
 }
 
 /// What the sidecar sends to its own pod's address would go straight to the app.
-fn way_to(pod: &Pod, endpoint: &Endpoint) -> SocketAddr {
+fn way_to(pod: &OwnPod, endpoint: &PodEndpoint) -> SocketAddr {
     let is_own = endpoint.identity.is_some()
         && matches!(pod.settings.capture, Capture::Transparent { .. })
         && pod.addresses.contains(&endpoint.address.ip());

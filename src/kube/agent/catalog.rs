@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::config::Protocol;
-use crate::kube::wire::Entry;
+use crate::kube::wire::CatalogEntry;
 
 #[derive(Default)]
 pub struct Catalog {
@@ -19,7 +19,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(entries: &[Entry], namespace: &str, cluster_domain: &str) -> Self {
+    pub fn new(entries: &[CatalogEntry], namespace: &str, cluster_domain: &str) -> Self {
         let mut catalog = Self { suffix: format!(".svc.{cluster_domain}"), ..Self::default() };
         for entry in entries.iter().filter(|entry| !entry.addresses.is_empty()) {
             let name: Arc<str> = entry.name.as_str().into();
@@ -64,7 +64,7 @@ mod tests {
 
     #[test]
     fn a_service_goes_by_the_names_that_dns_would_resolve_and_by_no_others() {
-        let entry = |host: &str, last| Entry {
+        let entry = |host: &str, last| CatalogEntry {
             name: host.to_owned(),
             host: host.to_owned(),
             port: 80,

@@ -12,9 +12,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::catalog::Catalog;
-use super::link::Link;
-use crate::config::{Identity, Protocol};
+use super::link::ControlClient;
+use crate::config::Protocol;
 use crate::kube::wire::{HOST_PATH, Host};
+use crate::route::Identity;
 
 /// Short, since another pod may get the address.
 const HOST_KNOWN_FOR: Duration = Duration::from_secs(2);
@@ -24,7 +25,7 @@ const MAX_WAITING: usize = 1024;
 pub const PATIENCE: Duration = Duration::from_secs(2);
 
 pub type Introduction = (Arc<str>, oneshot::Sender<()>);
-type Lookup = (SocketAddr, oneshot::Sender<()>);
+type HostLookup = (SocketAddr, oneshot::Sender<()>);
 
 pub struct Finder {
     pub(super) catalog: ArcSwap<Catalog>,
@@ -32,11 +33,11 @@ pub struct Finder {
     pub(super) is_in_touch: AtomicBool,
     hosts: Mutex<HashMap<SocketAddr, (Instant, Host)>>,
     introductions: mpsc::Sender<Introduction>,
-    lookups: mpsc::Sender<Lookup>,
+    lookups: mpsc::Sender<HostLookup>,
 }
 
 #[derive(Default)]
-pub struct Place {
+pub struct AddressInfo {
     pub service: Option<Arc<str>>,
     /// With none, each connection shows what it speaks.
     pub protocol: Option<Protocol>,
@@ -47,7 +48,7 @@ pub struct Place {
 }
 
 impl Finder {
-    pub(super) fn new() -> (Arc<Self>, mpsc::Receiver<Introduction>, mpsc::Receiver<Lookup>) {
+    pub(super) fn new() -> (Arc<Self>, mpsc::Receiver<Introduction>, mpsc::Receiver<HostLookup>) {
         let (introductions, to_introduce) = mpsc::channel(MAX_WAITING);
         let (lookups, to_look_up) = mpsc::channel(MAX_WAITING);
         let (catalog, is_in_touch, hosts) = Default::default();
@@ -63,9 +64,9 @@ impl Finder {
         self.catalog.load().at(address).map(|(name, _)| name)
     }
 
-    pub async fn place_of(&self, address: SocketAddr) -> Place {
+    pub async fn info_of(&self, address: SocketAddr) -> AddressInfo {
         if let Some((name, protocol)) = self.catalog.load().at(address) {
-            return Place { service: Some(name), protocol, ..Place::default() };
+            return AddressInfo { service: Some(name), protocol, ..AddressInfo::default() };
         }
         let (done, looked_up) = oneshot::channel();
         if self.needs_lookup(address) && self.lookups.try_send((address, done)).is_ok() {
@@ -74,7 +75,7 @@ impl Finder {
         let host =
             self.hosts.lock().get(&address).map(|(_, host)| host.clone()).unwrap_or_default();
         let service = host.service.map(Into::into);
-        Place { service, protocol: None, is_one_host: true, identity: host.identity }
+        AddressInfo { service, protocol: None, is_one_host: true, identity: host.identity }
     }
 
     /// Returns when the config in force has the service.
@@ -87,8 +88,8 @@ impl Finder {
 
     pub(super) async fn look_up_hosts(
         self: Arc<Self>,
-        mut lookups: mpsc::Receiver<Lookup>,
-        mut link: Link,
+        mut lookups: mpsc::Receiver<HostLookup>,
+        mut link: ControlClient,
     ) {
         while let Some((address, done)) = lookups.recv().await {
             if done.is_closed() || !self.needs_lookup(address) {

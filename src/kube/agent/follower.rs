@@ -12,10 +12,10 @@ use tokio::time::{Instant, sleep_until};
 
 use super::catalog::Catalog;
 use super::finder::{self, Finder, Introduction};
-use super::knowledge::Knowledge;
-use super::link::Link;
-use super::{Desired, Pod, assemble};
-use crate::kube::wire::{self, Certificate, Question, State};
+use super::knowledge::KnownServices;
+use super::link::ControlClient;
+use super::{Desired, OwnPod, assemble};
+use crate::kube::wire::{self, Certificate, DesiredState, Question};
 use crate::kube::{KubeError, unix_time};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Gauge, METRICS};
@@ -33,12 +33,12 @@ const ENDPOINTS_GO_STALE: Duration = Duration::from_secs(15);
 /// One failure is only a replica that has gone.
 const FAILURES_OF_AN_OUTAGE: u32 = 3;
 
-pub struct Follower {
-    pod: Pod,
-    link: Link,
+pub struct ControlWatcher {
+    pod: OwnPod,
+    link: ControlClient,
     finder: Arc<Finder>,
     outlet: mpsc::Sender<Desired>,
-    knowledge: Option<Knowledge>,
+    knowledge: Option<KnownServices>,
     waiting: Vec<oneshot::Sender<()>>,
     failures: u32,
     backoff: ExponentialBackoff,
@@ -50,9 +50,14 @@ pub struct Follower {
     expiry: Arc<Gauge>,
 }
 
-impl Follower {
-    pub fn new(pod: Pod, link: Link, finder: Arc<Finder>, outlet: mpsc::Sender<Desired>) -> Self {
-        let knowledge = Knowledge::recall();
+impl ControlWatcher {
+    pub fn new(
+        pod: OwnPod,
+        link: ControlClient,
+        finder: Arc<Finder>,
+        outlet: mpsc::Sender<Desired>,
+    ) -> Self {
+        let knowledge = KnownServices::recall();
         link.trust(knowledge.as_ref().map_or("", |known| &known.state.mesh.roots));
         Self {
             pod,
@@ -117,12 +122,13 @@ impl Follower {
             Some(_) => wire::HOLD + PATIENCE,
             None => PATIENCE,
         };
-        let news: Option<State> = self.link.ask(wire::STATE_PATH, &question, patience).await?;
+        let news: Option<DesiredState> =
+            self.link.ask(wire::STATE_PATH, &question, patience).await?;
         let has_news = news.is_some();
         if let Some(state) = news {
             self.learn(state).await?;
         }
-        let is_due = |known: &Knowledge| {
+        let is_due = |known: &KnownServices| {
             known.certificate.issuer != known.state.mesh.issuer
                 || known.certificate.renew_at <= unix_time()
         };
@@ -136,7 +142,7 @@ impl Follower {
         Ok(has_news)
     }
 
-    async fn learn(&mut self, mut state: State) -> Result<(), KubeError> {
+    async fn learn(&mut self, mut state: DesiredState) -> Result<(), KubeError> {
         self.link.trust(&state.mesh.roots);
         if let Some(known) = &mut self.knowledge {
             if let Some(catalog) = &state.catalog {
@@ -147,7 +153,8 @@ impl Follower {
             known.state = state;
         } else {
             let (certificate, key) = new_certificate(&mut self.link).await?;
-            self.knowledge = Some(Knowledge { state, certificate, key, wanted: BTreeSet::new() });
+            self.knowledge =
+                Some(KnownServices { state, certificate, key, wanted: BTreeSet::new() });
         }
         Ok(())
     }
@@ -182,7 +189,7 @@ impl Follower {
         self.was_stale = Some(is_stale);
         let config =
             assemble::config(&self.pod, known, is_stale).map_err(|error| error.to_string());
-        let State { catalog, mesh, .. } = &known.state;
+        let DesiredState { catalog, mesh, .. } = &known.state;
         let entries = catalog.as_deref().unwrap_or_default();
         self.finder
             .catalog
@@ -197,7 +204,7 @@ impl Follower {
 }
 
 /// The key never leaves the pod.
-async fn new_certificate(link: &mut Link) -> Result<(Certificate, String), KubeError> {
+async fn new_certificate(link: &mut ControlClient) -> Result<(Certificate, String), KubeError> {
     let key = KeyPair::generate()?;
     let request = CertificateParams::default().serialize_request(&key)?.pem()?;
     let certificate = link.ask(wire::CERTIFICATE_PATH, &request, PATIENCE).await?;

@@ -7,19 +7,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::kube::KubeError;
 use crate::kube::pod::STATE_DIRECTORY;
-use crate::kube::wire::{Certificate, State};
+use crate::kube::wire::{Certificate, DesiredState};
 
 #[derive(Deserialize, Serialize)]
-pub struct Knowledge {
+pub struct KnownServices {
     /// With its catalog.
-    pub state: State,
+    pub state: DesiredState,
     pub certificate: Certificate,
     pub key: String,
     /// The services that the app has called.
     pub wanted: BTreeSet<String>,
 }
 
-impl Knowledge {
+impl KnownServices {
     pub fn recall() -> Option<Self> {
         serde_json::from_slice(&std::fs::read(path()).ok()?).ok()
     }

@@ -20,14 +20,14 @@ use crate::net::tls::Connector;
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 
-pub struct Link {
+pub struct ControlClient {
     url: Url,
     /// As last heard. The kubelet can take a minute or two to bring them to the pod's file.
     roots: Arc<Mutex<String>>,
     remote: Option<Remote>,
 }
 
-impl Link {
+impl ControlClient {
     pub fn new(namespace: &str) -> Result<Self, KubeError> {
         let url = format!("https://{}:{CONTROL_PORT}", control_host(namespace)).parse()?;
         Ok(Self { url, roots: Arc::default(), remote: None })

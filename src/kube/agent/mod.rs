@@ -12,13 +12,13 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
-pub use self::finder::{Finder, Place};
-use self::follower::Follower;
-use self::link::Link;
+pub use self::finder::{AddressInfo, Finder};
+use self::follower::ControlWatcher;
+use self::link::ControlClient;
 use super::pod::{SETTINGS_VARIABLE, Settings};
 use super::{KubeError, Probes, hook};
 use crate::config::Config;
-use crate::net::Task;
+use crate::net::{Task, spawn_owned};
 
 pub struct Agent {
     finder: Arc<Finder>,
@@ -34,7 +34,7 @@ pub struct Desired {
 }
 
 /// What the sidecar knows of its pod without asking.
-struct Pod {
+struct OwnPod {
     settings: Settings,
     namespace: String,
     /// The first is of the cluster's main family.
@@ -44,18 +44,18 @@ struct Pod {
 
 impl Agent {
     pub fn start() -> Result<Self, KubeError> {
-        let pod = Pod::from_environment()?;
+        let pod = OwnPod::from_environment()?;
         if pod.settings.has_hooks {
             hook::share(pod.address)
                 .map_err(|error| format!("cannot set up the hooks: {error}"))?;
         }
         let probes = Arc::new(Probes { pod: pod.address, all: pod.settings.probes.clone() });
         let (finder, introductions, lookups) = Finder::new();
-        let link = Link::new(&pod.settings.control)?;
-        let looking_up = Task::spawn(Arc::clone(&finder).look_up_hosts(lookups, link.another()));
+        let link = ControlClient::new(&pod.settings.control)?;
+        let looking_up = spawn_owned(Arc::clone(&finder).look_up_hosts(lookups, link.another()));
         let (outlet, desired) = mpsc::channel(1);
-        let follower = Follower::new(pod, link, Arc::clone(&finder), outlet);
-        let following = Task::spawn(follower.run(introductions));
+        let follower = ControlWatcher::new(pod, link, Arc::clone(&finder), outlet);
+        let following = spawn_owned(follower.run(introductions));
         Ok(Self { finder, probes, desired, _tasks: [following, looking_up] })
     }
 
@@ -75,7 +75,7 @@ impl Agent {
     }
 }
 
-impl Pod {
+impl OwnPod {
     fn from_environment() -> Result<Self, KubeError> {
         let variable = |name: &str| {
             let hint = "`--pod` is for a container that `nearside inject` or the webhook added";

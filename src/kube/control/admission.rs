@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value as Json, json};
 
-use super::Settings;
+use super::ControlSettings;
 use super::serve::{no_such_page, read_json};
 use crate::config::Policy;
 use crate::http::{Outcome, Request, page};
@@ -22,7 +22,7 @@ static COUNTS: LazyLock<HashMap<&str, Arc<Counter>>> = LazyLock::new(|| {
     ["injected", "skipped", "accepted", "refused"].map(count).into()
 });
 
-pub async fn answer(settings: &Settings, mut request: Request) -> Outcome {
+pub async fn answer(settings: &ControlSettings, mut request: Request) -> Outcome {
     let judge = match request.uri().path() {
         "/inject" => inject,
         "/validate" => validate,
@@ -42,7 +42,7 @@ pub async fn answer(settings: &Settings, mut request: Request) -> Outcome {
 
 type Judgement = Result<(&'static str, Json), String>;
 
-fn inject(settings: &Settings, request: &Json) -> Judgement {
+fn inject(settings: &ControlSettings, request: &Json) -> Judgement {
     let mut pod = request["object"].clone();
     Ok(match settings.sidecar.inject(&mut pod).map_err(|fault| fault.in_one_line())? {
         Injected::Yes => {
@@ -69,7 +69,7 @@ fn inject(settings: &Settings, request: &Json) -> Judgement {
     })
 }
 
-fn validate(settings: &Settings, request: &Json) -> Judgement {
+fn validate(settings: &ControlSettings, request: &Json) -> Judgement {
     let spec = &request["object"]["spec"];
     // A policy that has become invalid must still let its labels and finalizers be changed.
     if request["oldObject"].is_null() || *spec != request["oldObject"]["spec"] {

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::Settings;
+use super::ControlSettings;
 use super::watch::Pod;
-use crate::config::Identity;
-use crate::kube::wire::Endpoint;
+use crate::kube::wire::PodEndpoint;
+use crate::route::Identity;
 
 pub struct Members {
     by_uid: HashMap<String, Member>,
@@ -20,7 +20,7 @@ pub struct Member {
 }
 
 impl Members {
-    pub fn new(mut pods: Vec<Arc<Pod>>, settings: &Settings) -> Self {
+    pub fn new(mut pods: Vec<Arc<Pod>>, settings: &ControlSettings) -> Self {
         let mut members = Self { by_uid: HashMap::new(), by_address: HashMap::new() };
         // An address may have gone to a newer pod before the last one's record has.
         pods.sort_by(|a, b| a.metadata.creation_timestamp.cmp(&b.metadata.creation_timestamp));
@@ -46,15 +46,15 @@ impl Members {
     }
 
     /// How a sidecar reaches an app's address. `uid` is its pod's, if that is known.
-    pub fn endpoint(&self, address: SocketAddr, uid: Option<&str>) -> Endpoint {
+    pub fn endpoint(&self, address: SocketAddr, uid: Option<&str>) -> PodEndpoint {
         let uid = uid.or_else(|| self.by_address.get(&address.ip()).map(String::as_str));
         let meshed = uid.and_then(|uid| self.get(uid)).and_then(|member| {
             let port = member.pod.spec.sidecar.as_ref()?.door_to(address.port())?;
-            Some(Endpoint {
+            Some(PodEndpoint {
                 address: (address.ip(), port).into(),
                 identity: Some(member.identity.clone()),
             })
         });
-        meshed.unwrap_or(Endpoint { address, identity: None })
+        meshed.unwrap_or(PodEndpoint { address, identity: None })
     }
 }

@@ -23,15 +23,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch::Sender;
 use tokio::time::{Instant, sleep, timeout};
 
-use self::policies::Policies;
+use self::policies::ServicePolicies;
 use self::secrets::Secrets;
-pub use self::settings::Settings;
-use self::tokens::Tokens;
+pub use self::settings::ControlSettings;
+use self::tokens::TokenReviews;
 use self::watch::Watched;
-use self::world::World;
+use self::world::ClusterState;
 use super::KubeError;
 use crate::config::provider;
-use crate::net::{Connections, Phase, Task};
+use crate::net::{Connections, DrainPhase, spawn_owned};
 use crate::telemetry::log::Throttle;
 
 /// The chart gives every object of its own this name.
@@ -43,19 +43,19 @@ const SETTLE: Duration = Duration::from_millis(10);
 const LEAVING_TAKES: Duration = Duration::from_secs(5);
 
 struct Control {
-    settings: Settings,
+    settings: ControlSettings,
     client: kube::Client,
     watched: Watched,
-    tokens: Tokens,
-    policies: Policies,
+    tokens: TokenReviews,
+    policies: ServicePolicies,
     secrets: RefCell<Option<Rc<Secrets>>>,
     /// Absent until all has been listed, since half of the cluster is a wrong answer.
-    world: Sender<Option<Rc<World>>>,
+    world: Sender<Option<Rc<ClusterState>>>,
     /// Whether the API server has been told whom to trust.
     is_published: Cell<bool>,
 }
 
-pub async fn run(settings: Settings) -> Result<(), KubeError> {
+pub async fn run(settings: ControlSettings) -> Result<(), KubeError> {
     let mut terminate = signal(SignalKind::terminate())?;
     // kube's client takes the process's default, and it does not matter who set it.
     let _ = Arc::unwrap_or_clone(provider()).install_default();
@@ -64,8 +64,8 @@ pub async fn run(settings: Settings) -> Result<(), KubeError> {
         .map_err(|error| format!("cannot reach Kubernetes: {error}"))?;
     let control = Rc::new(Control {
         watched: Watched::start(&client, settings.namespace()),
-        tokens: Tokens::new(&client),
-        policies: Policies::new(),
+        tokens: TokenReviews::new(&client),
+        policies: ServicePolicies::new(),
         secrets: RefCell::default(),
         world: Sender::default(),
         is_published: Cell::new(false),
@@ -76,13 +76,13 @@ pub async fn run(settings: Settings) -> Result<(), KubeError> {
     let _serving = serve::start(&control, &connections)?;
     // Apart, so that a slow write to the API server delays no news to the sidecars.
     let _passes = [
-        Task::spawn(Rc::clone(&control).keep_world()),
-        Task::spawn(Rc::clone(&control).keep("keys", Secrets::reconcile)),
-        Task::spawn(Rc::clone(&control).keep("roots", publish::roots)),
-        Task::spawn(Rc::clone(&control).keep("statuses", Policies::report)),
+        spawn_owned(Rc::clone(&control).keep_world()),
+        spawn_owned(Rc::clone(&control).keep("keys", Secrets::reconcile)),
+        spawn_owned(Rc::clone(&control).keep("roots", publish::roots)),
+        spawn_owned(Rc::clone(&control).keep("statuses", ServicePolicies::report)),
     ];
     terminate.recv().await;
-    connections.advance(Phase::Leaving);
+    connections.advance(DrainPhase::Leaving);
     sleep(LEAVING_TAKES).await;
     tracing::info!("stopped");
     Ok(())
@@ -96,7 +96,8 @@ impl Control {
             let began = Instant::now();
             changes.mark_unchanged();
             if let Some(secrets) = self.secrets() {
-                let world = World::new(&self.watched, &self.policies, &self.settings, &secrets);
+                let world =
+                    ClusterState::new(&self.watched, &self.policies, &self.settings, &secrets);
                 if self.world.send_replace(Some(Rc::new(world))).is_none() {
                     tracing::info!(version = env!("CARGO_PKG_VERSION"), "ready");
                 }

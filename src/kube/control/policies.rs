@@ -18,34 +18,34 @@ use crate::kube::KubeError;
 use crate::telemetry::{Gauge, METRICS};
 
 /// By namespace and name.
-pub type Verdicts = HashMap<(String, String), Rc<Verdict>>;
+pub type PolicyVerdicts = HashMap<(String, String), Rc<PolicyVerdict>>;
 
-pub struct Policies {
-    verdicts: RefCell<Rc<Verdicts>>,
+pub struct ServicePolicies {
+    verdicts: RefCell<Rc<PolicyVerdicts>>,
     counts: [Arc<Gauge>; 2],
 }
 
-pub struct Verdict {
+pub struct PolicyVerdict {
     object: Arc<DynamicObject>,
     refusal: Option<String>,
     /// A spec that got past the webhook, or that the mesh has outgrown, leaves the last good one.
     pub in_force: Option<(Json, Policy)>,
 }
 
-impl Policies {
+impl ServicePolicies {
     pub fn new() -> Self {
         let count = |accepted| METRICS.control_policies.series(&[("accepted", accepted)]);
         Self { verdicts: RefCell::default(), counts: ["true", "false"].map(count) }
     }
 
-    pub fn judge(&self, watched: &Watched, mesh_wide: &Config) -> Rc<Verdicts> {
+    pub fn judge(&self, watched: &Watched, mesh_wide: &Config) -> Rc<PolicyVerdicts> {
         let known = self.verdicts.take();
         let verdict = |object: Arc<DynamicObject>| {
             let key = (object.namespace().unwrap_or_default(), object.name_any());
             let same = known.get(&key).filter(|own| Arc::ptr_eq(&own.object, &object)).cloned();
-            (key, same.unwrap_or_else(|| Rc::new(Verdict::on(object, mesh_wide))))
+            (key, same.unwrap_or_else(|| Rc::new(PolicyVerdict::on(object, mesh_wide))))
         };
-        let verdicts: Rc<Verdicts> =
+        let verdicts: Rc<PolicyVerdicts> =
             Rc::new(watched.policies.state().into_iter().map(verdict).collect());
         let refused = verdicts.values().filter(|verdict| verdict.refusal.is_some()).count();
         for (gauge, count) in self.counts.iter().zip([verdicts.len() - refused, refused]) {
@@ -79,7 +79,7 @@ impl Policies {
     }
 }
 
-impl Verdict {
+impl PolicyVerdict {
     fn on(object: Arc<DynamicObject>, mesh_wide: &Config) -> Self {
         let spec = &object.data["spec"];
         let last_good = || {

@@ -10,9 +10,9 @@ use rcgen::{KeyPair, SanType};
 use serde::{Deserialize, Serialize};
 
 use super::authority::{Authority, Credential};
-use super::keyring::{Keyring, Schedule};
+use super::keyring::{ContextKeys, RotationSchedule};
 use super::watch::KEYS_SECRET;
-use super::{Control, Settings, lost_race, publish};
+use super::{Control, ControlSettings, lost_race, publish};
 use crate::config::File;
 use crate::kube::pod::control_host;
 use crate::kube::{KubeError, unix_time};
@@ -22,13 +22,13 @@ use crate::net::tls::Server;
 const FIELD: &str = "v1.json";
 
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
-struct Stored {
-    authorities: Keyring<Credential>,
-    context_keys: Keyring<String>,
+struct StoredKeys {
+    authorities: ContextKeys<Credential>,
+    context_keys: ContextKeys<String>,
 }
 
 pub struct Secrets {
-    stored: Stored,
+    stored: StoredKeys,
     serving_since: u64,
     renew_at: u64,
     users_webhook: Option<Credential>,
@@ -44,7 +44,7 @@ impl Secrets {
         let secret =
             secret.ok_or_else(|| format!("the chart's Secret `{KEYS_SECRET}` is missing"))?;
         let bytes = secret.data.as_ref().and_then(|data| data.get(FIELD));
-        let stored: Option<Stored> =
+        let stored: Option<StoredKeys> =
             bytes.map(|bytes| serde_json::from_slice(&bytes.0)).transpose()?;
 
         // Only what the Secret holds is used, since another replica's write may win.
@@ -67,7 +67,7 @@ impl Secrets {
         adopted
     }
 
-    async fn adopt(control: &Control, stored: &Stored, now: u64) -> Result<(), KubeError> {
+    async fn adopt(control: &Control, stored: &StoredKeys, now: u64) -> Result<(), KubeError> {
         let (settings, known) = (&control.settings, control.secrets());
         let users_webhook = settings.keys.webhook.as_deref().map(Credential::read).transpose();
         // A bad replacement must not stop the mesh's own certificates from being renewed.
@@ -93,9 +93,9 @@ impl Secrets {
     }
 
     fn new(
-        stored: Stored,
+        stored: StoredKeys,
         users_webhook: Option<Credential>,
-        settings: &Settings,
+        settings: &ControlSettings,
         serving_since: u64,
     ) -> Result<Self, KubeError> {
         let in_use = stored.authorities.in_use().ok_or("the Secret has no CA")?;
@@ -138,17 +138,18 @@ impl Secrets {
     }
 }
 
-impl Stored {
+impl StoredKeys {
     fn advance(
         &mut self,
-        settings: &Settings,
+        settings: &ControlSettings,
         serving_since: u64,
         now: u64,
     ) -> Result<(), KubeError> {
         let keys = &settings.keys;
         let (overlap, lifetime) = (keys.overlap.0.as_secs(), keys.certificate_lifetime.0);
         let every = keys.rotate_ca_every.0.as_secs();
-        let of_ca = Schedule { every, overlap, kept_for: lifetime.as_secs(), serving_since };
+        let of_ca =
+            RotationSchedule { every, overlap, kept_for: lifetime.as_secs(), serving_since };
         if let Some(directory) = &keys.ca {
             let own = Credential::read(directory)?;
             Authority::new(&own, lifetime)?;
@@ -158,7 +159,7 @@ impl Stored {
         }
         self.authorities.advance(of_ca, now);
 
-        let of_context = Schedule {
+        let of_context = RotationSchedule {
             every: keys.rotate_context_key_every.0.as_secs(),
             kept_for: overlap,
             ..of_ca

@@ -15,14 +15,14 @@ use crate::http::server::{self, Handler};
 use crate::http::{Dialect, Problem, ProxyError, Request, Response, page};
 use crate::kube::KubeError;
 use crate::kube::pod::{CONTROL_PORT, PROBES_PORT};
-use crate::net::{self, Connections, Guard, Stream, Task};
+use crate::net::{self, Connections, Guard, Stream, Task, spawn_owned};
 use crate::telemetry::METRICS;
 
 const WEBHOOK_PORT: u16 = 6475;
 const BODY_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-struct Port {
+struct ControlPort {
     control: Rc<Control>,
     number: u16,
 }
@@ -36,8 +36,8 @@ pub fn start(
             .or_else(|_| net::bind((Ipv4Addr::UNSPECIFIED, number).into()))
             .map_err(|error| format!("cannot listen on port {number}: {error}"))?;
         let (port, connections) =
-            (Port { control: Rc::clone(control), number }, Arc::clone(connections));
-        Ok(Task::spawn(async move {
+            (ControlPort { control: Rc::clone(control), number }, Arc::clone(connections));
+        Ok(spawn_owned(async move {
             let _ = net::accept_until_closing(socket, &connections.enter(None), |accepted| {
                 if let Ok(net::Accepted { socket, peer, .. }) = accepted {
                     spawn_local(
@@ -51,7 +51,7 @@ pub fn start(
     [PROBES_PORT, CONTROL_PORT, WEBHOOK_PORT].into_iter().map(listen).collect()
 }
 
-impl Port {
+impl ControlPort {
     async fn serve(self, mut stream: Stream, guard: Guard) {
         if self.number != PROBES_PORT {
             let Some(secrets) = self.control.secrets() else { return };
@@ -67,7 +67,7 @@ impl Port {
     }
 }
 
-impl Handler for Port {
+impl Handler for ControlPort {
     async fn handle(self: Rc<Self>, request: Request, _now: Instant) -> Response {
         let outcome = match (self.number, request.uri().path()) {
             (CONTROL_PORT, _) => sidecars::answer(&self.control, request).await,

@@ -5,17 +5,18 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::config::{Config, Identity, Span};
+use crate::config::{Config, HumanDuration};
 use crate::kube::KubeError;
 use crate::kube::inject::Injector;
+use crate::route::Identity;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Settings {
+pub struct ControlSettings {
     pub sidecar: Injector,
     pub trust_domain: String,
     pub cluster_domain: String,
-    pub keys: Keys,
+    pub keys: KeySettings,
     /// What every sidecar's config starts from.
     pub config: Json,
     #[serde(skip)]
@@ -24,18 +25,18 @@ pub struct Settings {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Keys {
-    pub certificate_lifetime: Span,
-    pub rotate_ca_every: Span,
-    pub rotate_context_key_every: Span,
+pub struct KeySettings {
+    pub certificate_lifetime: HumanDuration,
+    pub rotate_ca_every: HumanDuration,
+    pub rotate_context_key_every: HumanDuration,
     /// How long a new root or key is distributed before it is used.
-    pub overlap: Span,
+    pub overlap: HumanDuration,
     /// Directories with `tls.crt`, `tls.key` and `ca.crt`.
     pub ca: Option<PathBuf>,
     pub webhook: Option<PathBuf>,
 }
 
-impl Settings {
+impl ControlSettings {
     pub fn read(path: &Path) -> Result<Self, KubeError> {
         let placed = |error: &dyn std::fmt::Display| format!("{}: {error}", path.display());
         let bytes = std::fs::read(path).map_err(|error| placed(&error))?;

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::Control;
 use super::serve::{no_such_page, read_json};
-use super::world::World;
+use super::world::ClusterState;
 use crate::http::page::json;
 use crate::http::{Outcome, Problem, ProxyError, Request, Response};
 use crate::kube::KubeError;
@@ -85,7 +85,7 @@ fn issue(
     Ok(certificate)
 }
 
-fn world(control: &Control) -> Result<Rc<World>, Problem> {
+fn world(control: &Control) -> Result<Rc<ClusterState>, Problem> {
     control
         .world
         .borrow()

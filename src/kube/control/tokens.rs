@@ -22,13 +22,13 @@ const MAX_TOKENS: usize = 100_000;
 const REVIEWS_AT_ONCE: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub struct Tokens {
+pub struct TokenReviews {
     api: Api<TokenReview>,
     pods: RefCell<HashMap<blake3::Hash, (Instant, String)>>,
     reviews: Semaphore,
 }
 
-impl Tokens {
+impl TokenReviews {
     pub fn new(client: &Client) -> Self {
         Self {
             api: Api::all(client.clone()),

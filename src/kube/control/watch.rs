@@ -23,7 +23,7 @@ use super::NAME;
 use crate::config::Policy;
 use crate::kube::crd;
 use crate::kube::pod::{INJECTED_LABEL, ROOTS_CONFIG_MAP, SETTINGS_VARIABLE, SIDECAR, Settings};
-use crate::net::Task;
+use crate::net::{Task, spawn_owned};
 
 pub const KEYS_SECRET: &str = "nearside-keys";
 
@@ -186,7 +186,7 @@ impl Starter {
             (object.meta_mut().managed_fields, object.meta_mut().annotations) = (None, None);
             trim(object);
         });
-        self.tasks.push(Task::spawn(async move {
+        self.tasks.push(spawn_owned(async move {
             let mut events = pin!(reflector(writer, events));
             while let Some(event) = events.next().await {
                 match event {

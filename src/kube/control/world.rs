@@ -11,19 +11,19 @@ use k8s_openapi::api::discovery::v1::{self as discovery, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
-use super::Settings;
+use super::ControlSettings;
 use super::members::Members;
-use super::policies::{Policies, Verdict};
+use super::policies::{PolicyVerdict, ServicePolicies};
 use super::secrets::Secrets;
 use super::watch::{Pod, Watched};
 use crate::config::Protocol;
-use crate::kube::wire::{self, Endpoint, Entry, Host, Own, Question, State};
+use crate::kube::wire::{self, CatalogEntry, DesiredState, Host, Own, PodEndpoint, Question};
 
-type Governed = (Arc<Service>, Option<Rc<Verdict>>);
+type Governed = (Arc<Service>, Option<Rc<PolicyVerdict>>);
 
-pub struct World {
+pub struct ClusterState {
     mesh: (u64, wire::Mesh),
-    catalog: (u64, Vec<Entry>),
+    catalog: (u64, Vec<CatalogEntry>),
     services: HashMap<String, (u64, wire::Service)>,
     by_namespace: HashMap<String, Vec<Governed>>,
     /// The endpoints of headless Services.
@@ -31,11 +31,11 @@ pub struct World {
     pub members: Members,
 }
 
-impl World {
+impl ClusterState {
     pub fn new(
         watched: &Watched,
-        policies: &Policies,
-        settings: &Settings,
+        policies: &ServicePolicies,
+        settings: &ControlSettings,
         secrets: &Secrets,
     ) -> Self {
         let mesh = wire::Mesh {
@@ -79,7 +79,12 @@ impl World {
         world
     }
 
-    fn add(&mut self, service: &Service, verdict: Option<&Verdict>, slices: &[Arc<EndpointSlice>]) {
+    fn add(
+        &mut self,
+        service: &Service,
+        verdict: Option<&PolicyVerdict>,
+        slices: &[Arc<EndpointSlice>],
+    ) {
         let Some(spec) = service.spec.as_ref().filter(|spec| spec.external_name.is_none()) else {
             return;
         };
@@ -90,7 +95,7 @@ impl World {
             let Ok(number) = port.port.try_into() else { continue };
             let name = if at == 0 { host.clone() } else { format!("{host}.{number}") };
             let found = self.endpoints(port, slices, addresses.first().copied());
-            let is_behind_own_port = |(target, own): &(SocketAddr, Endpoint)| {
+            let is_behind_own_port = |(target, own): &(SocketAddr, PodEndpoint)| {
                 own.identity.clone().filter(|_| own.address == *target)
             };
             let mut identities = found
@@ -117,7 +122,7 @@ impl World {
             };
             self.services.insert(name.clone(), (digest(&own), own));
             let (host, addresses, protocol) = (host.clone(), addresses.clone(), protocol(port));
-            self.catalog.1.push(Entry {
+            self.catalog.1.push(CatalogEntry {
                 name,
                 host,
                 port: number,
@@ -135,7 +140,7 @@ impl World {
         port: &ServicePort,
         slices: &[Arc<EndpointSlice>],
         like: Option<IpAddr>,
-    ) -> Vec<(SocketAddr, Endpoint)> {
+    ) -> Vec<(SocketAddr, PodEndpoint)> {
         let name = port.name.as_deref().unwrap_or_default();
         let those = |is_wanted: fn(&discovery::EndpointConditions) -> bool| {
             let mut found = BTreeMap::new();
@@ -173,7 +178,7 @@ impl World {
     }
 
     /// `None` if the sidecar has it already.
-    pub fn news_for(&self, pod: &Pod, question: &Question) -> Option<State> {
+    pub fn news_for(&self, pod: &Pod, question: &Question) -> Option<DesiredState> {
         let own = self.own(pod);
         let wanted = || {
             question
@@ -184,7 +189,7 @@ impl World {
         };
         let parts: Vec<_> = wanted().map(|(name, (digest, _))| (name, digest)).collect();
         let digest = digest(&(self.mesh.0, self.catalog.0, &own, parts));
-        (question.seen != Some(digest)).then(|| State {
+        (question.seen != Some(digest)).then(|| DesiredState {
             digest,
             mesh: self.mesh.1.clone(),
             services: wanted()

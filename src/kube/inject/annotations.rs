@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::{Value as Json, json};
 
-use crate::config::{Fault, Mode, Span, suggest};
+use crate::config::{Fault, HumanDuration, Mode, suggest};
 use crate::kube::capture::Exclusions;
 
 const PREFIX: &str = "nearside.io/";
@@ -31,8 +31,8 @@ pub struct Choices {
     pub mode: Option<Mode>,
     pub resources: Json,
     pub exclusions: Exclusions,
-    pub drain_delay: Option<Span>,
-    pub drain_timeout: Option<Span>,
+    pub drain_delay: Option<HumanDuration>,
+    pub drain_timeout: Option<HumanDuration>,
 }
 
 impl Choices {

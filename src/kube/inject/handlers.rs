@@ -7,7 +7,7 @@ use super::containers::HOOK_VOLUME;
 use super::spec::{items, list, name_of, remove_items, remove_key};
 use crate::kube::hook::{self, Action, Hook};
 use crate::kube::pod::{Capture, DRAINED_PATH, HOOK_DIRECTORY, PROBE_PATH, PROBES_PORT};
-use crate::kube::probes::{Check, Probe};
+use crate::kube::probes::{Probe, ProbeCheck};
 
 const PROBES: [&str; 3] = ["/startupProbe", "/readinessProbe", "/livenessProbe"];
 const POST_START: &str = "/lifecycle/postStart";
@@ -132,7 +132,7 @@ fn action(handler: &Json, container: &Json) -> Option<Action> {
 fn connection(handler: &Json, container: &Json) -> Option<(Option<String>, Probe)> {
     let (kind, own) = KINDS[..3].iter().find_map(|kind| Some((*kind, handler.get(kind)?)))?;
     let check = match kind {
-        "httpGet" => Check::Http {
+        "httpGet" => ProbeCheck::Http {
             path: text(&own["path"]),
             is_tls: own["scheme"] == "HTTPS",
             headers: items(&own["httpHeaders"])
@@ -140,8 +140,8 @@ fn connection(handler: &Json, container: &Json) -> Option<(Option<String>, Probe
                 .map(|one| (text(&one["name"]), text(&one["value"])))
                 .collect(),
         },
-        "grpc" => Check::Grpc { service: text(&own["service"]) },
-        _ => Check::Tcp,
+        "grpc" => ProbeCheck::Grpc { service: text(&own["service"]) },
+        _ => ProbeCheck::Tcp,
     };
     let named = || items(&container["ports"]).iter().find(|port| port["name"] == own["port"]);
     let port = own["port"].as_u64().or_else(|| named()?["containerPort"].as_u64());

@@ -19,7 +19,7 @@ use self::spec::{
     remove_key, tcp_ports,
 };
 use super::pod::{self, Capture, INJECTED_LABEL, Settings};
-use crate::config::{Drain, Fault, Span};
+use crate::config::{Drain, Fault, HumanDuration};
 
 const INJECT_LABEL: &str = "nearside.io/inject";
 /// What `remove` needs in order to undo the rest.
@@ -99,8 +99,11 @@ impl Injector {
 
         // A pod that runs to completion is stopped when its work is done, and nobody is calling.
         let is_job = spec["restartPolicy"].as_str().is_some_and(|policy| policy != "Always");
-        let delay =
-            choices.drain_delay.unwrap_or(if is_job { Span::default() } else { self.drain.delay });
+        let delay = choices.drain_delay.unwrap_or(if is_job {
+            HumanDuration::default()
+        } else {
+            self.drain.delay
+        });
         let timeout = choices.drain_timeout.unwrap_or(self.drain.timeout);
         extend_grace(spec, (delay.0 + timeout.0).as_millis().div_ceil(1000), &mut undo);
 

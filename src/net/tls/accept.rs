@@ -11,9 +11,10 @@ use rustls::sign::SingleCertAndKey;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Flaw, MESH_PROTOCOL, TlsError};
-use crate::config::{self, Identity, Protocol, TlsMode, provider};
+use super::{MESH_PROTOCOL, TlsError, TlsFailure};
+use crate::config::{self, Protocol, TlsMode, provider};
 use crate::net::Stream;
+use crate::route::Identity;
 
 const HANDSHAKE_RECORD: u8 = 0x16;
 const RECORD_HEAD_BYTES: usize = 5;
@@ -27,10 +28,10 @@ pub struct Acceptor {
     pub protocol: Protocol,
 }
 
-pub enum Refusal {
+pub enum HandshakeError {
     /// The stream comes back, so that the caller can be told.
     Plain(Box<Stream>),
-    Flawed(Flaw, io::Error),
+    Flawed(TlsFailure, io::Error),
     NoIdentity,
     Gone,
 }
@@ -58,7 +59,10 @@ impl Acceptor {
     }
 
     /// Also gives the caller's identity. On an HTTP port, the first byte must have arrived.
-    pub async fn accept(&self, mut stream: Stream) -> Result<(Stream, Option<String>), Refusal> {
+    pub async fn accept(
+        &self,
+        mut stream: Stream,
+    ) -> Result<(Stream, Option<String>), HandshakeError> {
         let is_strict = self.is_strict();
         let is_tls = async {
             let _ =
@@ -72,23 +76,22 @@ impl Acceptor {
         if !timeout(HANDSHAKE_TIMEOUT, is_tls).await.unwrap_or(false) {
             return match stream.ahead() {
                 _ if !is_strict => Ok((stream, None)),
-                [] => Err(Refusal::Gone),
-                _ => Err(Refusal::Plain(Box::new(stream))),
+                [] => Err(HandshakeError::Gone),
+                _ => Err(HandshakeError::Plain(Box::new(stream))),
             };
         }
         let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream).into_fallible());
-        let secured = match handshake.await.map_err(|_| Refusal::Gone)? {
+        let secured = match handshake.await.map_err(|_| HandshakeError::Gone)? {
             Ok(secured) => secured,
             Err((error, stream)) => {
                 // The caller may have sent a request already, and a reset would destroy the alert.
                 tokio::task::spawn_local(stream.close_gently());
-                return Err(
-                    Flaw::behind(&error).map_or(Refusal::Gone, |flaw| Refusal::Flawed(flaw, error))
-                );
+                return Err(TlsFailure::behind(&error)
+                    .map_or(HandshakeError::Gone, |flaw| HandshakeError::Flawed(flaw, error)));
             }
         };
         let leaf = secured.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let identity = leaf.and_then(Identity::in_certificate).ok_or(Refusal::NoIdentity)?;
+        let identity = leaf.and_then(Identity::in_certificate).ok_or(HandshakeError::NoIdentity)?;
         Ok((Stream::tls(secured.into()), Some(identity)))
     }
 }

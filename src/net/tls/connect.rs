@@ -12,11 +12,12 @@ use tokio_rustls::TlsConnector;
 
 use super::spiffe::Verifier;
 use super::{MESH_PROTOCOL, TlsError};
-use crate::config::{self, Address, File, Identity, OutsideTls, provider};
+use crate::config::{self, File, OutsideTls, provider};
 use crate::net::Stream;
+use crate::route::{Address, Identity};
 
 #[derive(Debug, Clone, Copy)]
-pub enum Speaks {
+pub enum Alpn {
     Http1,
     Http2,
     Bytes,
@@ -28,7 +29,7 @@ pub struct Connector {
     pub is_mesh: bool,
     /// With none, it is the host that is dialled.
     pub server_name: Option<String>,
-    /// By `Speaks`.
+    /// By `Alpn`.
     configs: [Arc<ClientConfig>; 3],
 }
 
@@ -97,11 +98,11 @@ impl Connector {
         &self,
         stream: Stream,
         address: &Address,
-        speaks: Speaks,
+        alpn: Alpn,
     ) -> io::Result<Stream> {
         let host = self.server_name.clone().or_else(|| address.host()).unwrap_or_default();
         let name = ServerName::try_from(host).map_err(io::Error::other)?;
-        let connector = TlsConnector::from(Arc::clone(&self.configs[speaks as usize]));
+        let connector = TlsConnector::from(Arc::clone(&self.configs[alpn as usize]));
         Ok(Stream::tls(connector.connect(name, stream).await?.into()))
     }
 }

@@ -2,7 +2,7 @@
 
 mod accept;
 mod connect;
-mod flaw;
+mod failure;
 #[cfg(feature = "control")]
 mod serve;
 mod spiffe;
@@ -11,9 +11,9 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::{ClientConfig, RootCertStore};
 
-pub use self::accept::{Acceptor, Refusal};
-pub use self::connect::{Connector, Speaks};
-pub use self::flaw::Flaw;
+pub use self::accept::{Acceptor, HandshakeError};
+pub use self::connect::{Alpn, Connector};
+pub use self::failure::TlsFailure;
 #[cfg(feature = "control")]
 pub use self::serve::Server;
 use crate::config::{File, provider};

@@ -11,7 +11,7 @@ use rustls::{
     CertificateError, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
 };
 
-use crate::config::Identity;
+use crate::route::Identity;
 
 #[derive(Debug)]
 pub struct Verifier {

@@ -2,23 +2,24 @@
 
 use std::sync::Arc;
 
-use crate::config::{self, Address, Config};
+use crate::config::{self, Config};
 use crate::net::Task;
 use crate::net::tls::{Connector, TlsError};
-use crate::upstream::retry::{self, Budget};
+use crate::route::Address;
+use crate::upstream::retry::{self, RetryBudget};
 use crate::upstream::{ClientPolicy, Discovery, Endpoints};
 
 /// What all routes of a service share.
 #[derive(Default)]
-pub struct Client {
+pub struct ServiceClient {
     pub policy: Arc<ClientPolicy>,
-    pub retry: Option<Arc<retry::Policy>>,
+    pub retry: Option<Arc<retry::RetryPolicy>>,
     /// The settings that the endpoints were made from.
-    wanted: Option<(Vec<Address>, Option<config::Dns>, Option<config::Span>)>,
+    wanted: Option<(Vec<Address>, Option<config::Dns>, Option<config::HumanDuration>)>,
     follower: Option<Arc<Task>>,
 }
 
-impl Client {
+impl ServiceClient {
     pub fn new(
         name: &str,
         service: &config::Service,
@@ -54,7 +55,7 @@ impl Client {
             }
         };
         let old_budget = || Some(Arc::clone(&previous?.retry.as_ref()?.budget));
-        let budget = || old_budget().unwrap_or_else(|| Arc::new(Budget::new(name)));
+        let budget = || old_budget().unwrap_or_else(|| Arc::new(RetryBudget::new(name)));
         let unmeshed = service.discovered.iter().flat_map(|own| &own.unmeshed);
         let policy = ClientPolicy {
             endpoints,
@@ -63,7 +64,7 @@ impl Client {
             pool: service.pool.unwrap_or_default(),
         };
         let retry =
-            service.retry.map(|config| Arc::new(retry::Policy { config, budget: budget() }));
+            service.retry.map(|config| Arc::new(retry::RetryPolicy { config, budget: budget() }));
         Ok(Self { policy: Arc::new(policy), retry, wanted, follower })
     }
 }

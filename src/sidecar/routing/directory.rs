@@ -8,27 +8,28 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::client::Client;
-use super::service::Service;
-use super::{Common, Heading};
-use crate::config::{self, Address, Identity, Unlisted};
+use super::client::ServiceClient;
+use super::service::OutboundService;
+use super::{Common, OriginalDst};
+use crate::config::{self, Unlisted};
 use crate::http::{Destination, Problem, ProxyError, Request, RouteTable, target};
 use crate::kube::Finder;
-use crate::net::Ends;
+use crate::net::SocketAddresses;
 use crate::net::tls::{Connector, TlsError};
+use crate::route::{Address, Identity};
 use crate::upstream::{Discovery, Endpoints};
 
 const MAX_CONNECTORS: usize = 1024;
 
 pub struct Directory {
     /// A service's name is one of its hosts.
-    by_host: HashMap<String, Arc<Service>>,
+    by_host: HashMap<String, Arc<OutboundService>>,
     /// Kubernetes Services. Their names follow the order of their ports, so only an address is sure.
-    by_address: HashMap<SocketAddr, Arc<Service>>,
+    by_address: HashMap<SocketAddr, Arc<OutboundService>>,
     caller: config::Caller,
     allows_unlisted: bool,
     /// Stands for every host that is not listed.
-    pub(super) unlisted: Service,
+    pub(super) unlisted: OutboundService,
     /// Set in Kubernetes.
     finder: Option<Arc<Finder>>,
     tls: Option<config::Tls>,
@@ -50,9 +51,10 @@ impl Directory {
         for (name, service) in &config.services {
             let old = previous.and_then(|old| old.find(name)).filter(|old| *old.name == **name);
             let own = service.or(&config.service_defaults);
-            let client = Client::new(name, &own, config, &discovery, old.map(|old| &old.client))?;
+            let client =
+                ServiceClient::new(name, &own, config, &discovery, old.map(|old| &old.client))?;
             let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
-            let built = Arc::new(Service::new(name, own, client, common, old));
+            let built = Arc::new(OutboundService::new(name, own, client, common, old));
             let addresses = service.discovered.iter().flat_map(|own| &own.addresses);
             by_address.extend(addresses.map(|address| (*address, Arc::clone(&built))));
             by_host.extend(service.host_names(name).map(|host| (host, Arc::clone(&built))));
@@ -63,7 +65,7 @@ impl Directory {
             by_address,
             caller: config.caller.clone(),
             allows_unlisted: outbound.is_some_and(|on| on.unlisted == Unlisted::Pass),
-            unlisted: Service::bare("", common),
+            unlisted: OutboundService::bare("", common),
             finder,
             tls: config.tls.clone(),
             connectors: Mutex::default(),
@@ -80,7 +82,7 @@ impl Directory {
             .filter_map(|service| Some((&*service.name, service.client.policy.endpoints.as_ref()?)))
     }
 
-    pub(super) fn find(&self, host: &str) -> Option<&Arc<Service>> {
+    pub(super) fn find(&self, host: &str) -> Option<&Arc<OutboundService>> {
         let host = host.strip_suffix('.').unwrap_or(host);
         self.by_host.get(host).or_else(|| self.by_host.get(&host.to_ascii_lowercase()))
     }
@@ -91,32 +93,35 @@ impl Directory {
     }
 
     /// For a connection that was captured. Its service is in the next directory at the latest.
-    pub async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
+    pub async fn original_dst(
+        &self,
+        ends: impl FnOnce() -> Option<SocketAddresses>,
+    ) -> Option<OriginalDst> {
         let finder = self.finder.as_ref()?;
         let address = ends()?.original?;
-        let place = finder.place_of(address).await;
+        let info = finder.info_of(address).await;
         let is_new = |name: &Arc<str>| {
-            if place.is_one_host {
+            if info.is_one_host {
                 self.find(name).is_none()
             } else {
                 !self.by_address.contains_key(&address)
             }
         };
-        if let Some(name) = place.service.clone().filter(is_new) {
+        if let Some(name) = info.service.clone().filter(is_new) {
             Arc::clone(finder).introduce(name).await;
         }
-        Some(Heading { address, place })
+        Some(OriginalDst { address, info })
     }
 
     /// Set for a call to a Kubernetes Service that this directory lacks.
     pub fn introduction(
         &self,
         request: &Request,
-        heading: Option<&Heading>,
+        original_dst: Option<&OriginalDst>,
     ) -> Option<impl Future<Output = ()> + use<>> {
         let finder = self.finder.as_ref()?;
-        let address = match heading {
-            Some(heading) => heading.address,
+        let address = match original_dst {
+            Some(original_dst) => original_dst.address,
             None => finder.address_of(target::host_and_port(request)?)?,
         };
         let name =
@@ -128,15 +133,15 @@ impl Directory {
     pub(super) fn resolve<'a>(
         &'a self,
         asked: Option<(&str, u16)>,
-        only: Option<&'a Service>,
-        heading: Option<&Heading>,
-    ) -> Result<(&'a Service, Destination), Problem> {
-        if let Some(heading) = heading {
+        only: Option<&'a OutboundService>,
+        original_dst: Option<&OriginalDst>,
+    ) -> Result<(&'a OutboundService, Destination), Problem> {
+        if let Some(original_dst) = original_dst {
             // A Host header can pick a service of the config, though never one of the cluster.
-            let is_outside = heading.place.is_one_host && heading.place.identity.is_none();
+            let is_outside = original_dst.info.is_one_host && original_dst.info.identity.is_none();
             if !(is_outside && asked.and_then(|(host, _)| self.configured(host)).is_some()) {
-                let service = self.captured(heading)?;
-                return Ok((service, self.towards(heading, service)?));
+                let service = self.captured(original_dst)?;
+                return Ok((service, self.towards(original_dst, service)?));
             }
         }
         let service = only.or_else(|| self.named(asked?)).map_or_else(|| self.other(), Ok)?;
@@ -145,47 +150,55 @@ impl Directory {
 
     /// The routes that the callers of a service have for it, whether or not it is listed here.
     pub(super) fn routes_of(&self, name: &str, common: &Common) -> RouteTable {
-        self.find(name).map_or_else(|| Service::bare(name, common).routes, |own| own.routes.clone())
+        self.find(name)
+            .map_or_else(|| OutboundService::bare(name, common).routes, |own| own.routes.clone())
     }
 
-    fn named(&self, (host, port): (&str, u16)) -> Option<&Service> {
+    fn named(&self, (host, port): (&str, u16)) -> Option<&OutboundService> {
         match self.finder.as_ref().and_then(|finder| finder.address_of((host, port))) {
             Some(address) => self.by_address.get(&address).map(Arc::as_ref),
             None => self.configured(host),
         }
     }
 
-    fn configured(&self, host: &str) -> Option<&Service> {
+    fn configured(&self, host: &str) -> Option<&OutboundService> {
         self.find(host).map(Arc::as_ref).filter(|service| !service.is_discovered())
     }
 
-    fn captured(&self, Heading { address, place }: &Heading) -> Result<&Service, Problem> {
-        let is_unmeshed_pod = place.is_one_host && place.identity.is_none();
+    fn captured(
+        &self,
+        OriginalDst { address, info }: &OriginalDst,
+    ) -> Result<&OutboundService, Problem> {
+        let is_unmeshed_pod = info.is_one_host && info.identity.is_none();
         if let Some(service) = self.by_address.get(address) {
             return Ok(service);
         }
         let service =
-            place.service.as_ref().filter(|_| place.is_one_host).and_then(|name| self.find(name));
+            info.service.as_ref().filter(|_| info.is_one_host).and_then(|name| self.find(name));
         let service = service.filter(|service| service.client.policy.endpoints.is_none());
         match service.filter(|service| !(service.routes.other.sends_context && is_unmeshed_pod)) {
             Some(service) => Ok(service),
-            None if place.identity.is_some() => Ok(&self.unlisted),
+            None if info.identity.is_some() => Ok(&self.unlisted),
             None => self.other(),
         }
     }
 
-    fn other(&self) -> Result<&Service, Problem> {
+    fn other(&self) -> Result<&OutboundService, Problem> {
         let detail = "the host is not in `services`, and `outbound.unlisted` is `deny`";
         let denied = || Problem::new(ProxyError::Denied, detail);
         self.allows_unlisted.then_some(&self.unlisted).ok_or_else(denied)
     }
 
-    fn towards(&self, heading: &Heading, service: &Service) -> Result<Destination, Problem> {
+    fn towards(
+        &self,
+        original_dst: &OriginalDst,
+        service: &OutboundService,
+    ) -> Result<Destination, Problem> {
         if let Some(listed) = service.client.policy.destination(None) {
             return Ok(listed);
         }
-        let tls = heading.place.identity.as_ref().map(|one| self.connector(one)).transpose()?;
-        Ok(Destination::Pod(Address::Ip(heading.address), tls))
+        let tls = original_dst.info.identity.as_ref().map(|one| self.connector(one)).transpose()?;
+        Ok(Destination::Pod(Address::Ip(original_dst.address), tls))
     }
 
     fn connector(&self, identity: &Identity) -> Result<Arc<Connector>, Problem> {

@@ -7,19 +7,20 @@ use std::time::Duration;
 
 use http::{Method, StatusCode};
 
-use super::{Common, Directory, Heading, Router};
-use crate::cache::invalidate::OwnService;
+use super::{Common, Directory, OriginalDst, Router};
+use crate::cache::invalidation::OwnService;
 use crate::caller::peer;
-use crate::config::{Address, InboundRoute, Patience, Peer, PodPort, Protocol, Readings};
+use crate::config::{InboundRoute, Patience, PodPort, Protocol};
 use crate::deny::Rules;
 use crate::events::Shaper;
 use crate::http::{
     Destination, Direction, Problem, ProxyError, Request, Route, RouteTable, Stage, target,
 };
-use crate::kube::Place;
+use crate::kube::AddressInfo;
 use crate::limit::Limits;
-use crate::net::Ends;
+use crate::net::SocketAddresses;
 use crate::net::tls::{Acceptor, TlsError};
+use crate::route::{Address, PathReadings, Peer};
 use crate::shed::Shedder;
 use crate::telemetry::RouteMeter;
 use crate::upstream::timeout;
@@ -47,7 +48,7 @@ pub struct InboundRules<'a> {
     shedder: Option<&'a Arc<Shedder>>,
     /// In the order of `inbound.routes`.
     shapers: &'a [Option<Arc<Shaper>>],
-    peers: Arc<peer::Policy>,
+    peers: Arc<peer::PeerPolicy>,
     deny: Option<Arc<Rules>>,
     own_service: Option<Arc<OwnService>>,
     acceptors: Option<Arc<[Acceptor; 2]>>,
@@ -71,7 +72,7 @@ impl<'a> InboundRules<'a> {
             limits,
             shedder,
             shapers,
-            peers: Arc::new(peer::Policy::new(config)),
+            peers: Arc::new(peer::PeerPolicy::new(config)),
             deny: Rules::new(&config.inbound.deny).map(Arc::new),
             own_service: announced_as
                 .map(|name| Arc::new(OwnService(directory.routes_of(name, common)))),
@@ -125,7 +126,7 @@ impl<'a> InboundRules<'a> {
         route.attach(shaper);
         route.attach(self.common.context.clone());
         route.attach(self.own_service.clone());
-        route.attach(timeout.map(timeout::Policy).map(Arc::new));
+        route.attach(timeout.map(timeout::TimeoutPolicy).map(Arc::new));
         Arc::new(route)
     }
 }
@@ -137,7 +138,11 @@ impl Router for InboundRouter {
         crate::sidecar::inbound::pipeline()
     }
 
-    fn route(&self, request: &mut Request, heading: Option<&Heading>) -> Result<(), Problem> {
+    fn route(
+        &self,
+        request: &mut Request,
+        original_dst: Option<&OriginalDst>,
+    ) -> Result<(), Problem> {
         target::address_to_origin(request);
         // The port leads to its app and nowhere else, whatever the request's target says.
         if request.method() == Method::CONNECT {
@@ -147,11 +152,11 @@ impl Router for InboundRouter {
             ));
         }
         // However a path is spelled, it is on the route that some server would take it for.
-        let path = Readings::of(request.method(), request.uri().path());
+        let path = PathReadings::of(request.method(), request.uri().path());
         let likely = self.routes.listed.iter().find(|route| path.is_likely(&route.patterns));
         let possible = || self.routes.listed.iter().find(|route| path.may_be(&route.patterns));
         let route = likely.or_else(possible).unwrap_or(&self.routes.other);
-        request.set_route(route, self.destination(heading)?);
+        request.set_route(route, self.destination(original_dst)?);
         Ok(())
     }
 
@@ -162,22 +167,26 @@ impl Router for InboundRouter {
     fn tunnel_for(
         &self,
         peer: Peer<'_>,
-        heading: Option<&Heading>,
+        original_dst: Option<&OriginalDst>,
     ) -> Result<(Arc<Route>, Destination), Problem> {
         let route = self.fallback();
         route.policy::<Rules>().map_or(Ok(()), |rules| rules.judge_connection(peer))?;
-        Ok((Arc::clone(route), self.destination(heading)?))
+        Ok((Arc::clone(route), self.destination(original_dst)?))
     }
 
     /// Only the port is the caller's choice, so that nobody is relayed to another host.
-    async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
+    async fn original_dst(
+        &self,
+        ends: impl FnOnce() -> Option<SocketAddresses>,
+    ) -> Option<OriginalDst> {
         let App::InPod(own, protocols) = &self.app else { return None };
-        let Ends { local, original } = ends()?;
+        let SocketAddresses { local, original } = ends()?;
         let port = own.app_port.or(original.map(|original| original.port()))?;
         // What listens on loopback alone was not meant for callers.
         let ip = if local.ip().is_loopback() { own.pod } else { local.ip() };
-        let place = Place { protocol: protocols.get(&port).copied(), ..Place::default() };
-        Some(Heading { address: SocketAddr::new(ip, port), place })
+        let info =
+            AddressInfo { protocol: protocols.get(&port).copied(), ..AddressInfo::default() };
+        Some(OriginalDst { address: SocketAddr::new(ip, port), info })
     }
 
     fn protocol(&self) -> Protocol {
@@ -198,8 +207,8 @@ impl Router for InboundRouter {
 }
 
 impl InboundRouter {
-    fn destination(&self, heading: Option<&Heading>) -> Result<Destination, Problem> {
-        match (&self.app, heading) {
+    fn destination(&self, original_dst: Option<&OriginalDst>) -> Result<Destination, Problem> {
+        match (&self.app, original_dst) {
             (App::At(address, _), _) => Ok(Destination::App(address.clone())),
             (App::InPod(..), Some(to)) => Ok(Destination::App(Address::Ip(to.address))),
             (App::InPod(..), None) => {

@@ -15,15 +15,16 @@ pub use self::directory::Directory;
 pub use self::inbound::{App, InboundRouter, InboundRules};
 pub use self::outbound::OutboundRouter;
 use crate::cache::Cache;
-use crate::caller::Identifier;
-use crate::config::{Config, Mode, Patience, Peer, Protocol};
+use crate::caller::CallerResolver;
+use crate::config::{Config, Mode, Patience, Protocol};
 use crate::context::Context;
-use crate::http::{Destination, Direction, Names, Problem, Request, Route, Stage};
-use crate::kube::Place;
-use crate::net::Ends;
+use crate::http::{CallerNames, Destination, Direction, Problem, Request, Route, Stage};
+use crate::kube::AddressInfo;
+use crate::net::SocketAddresses;
 use crate::net::tls::Acceptor;
+use crate::route::Peer;
 use crate::survey::{self, Survey};
-use crate::telemetry::{self, CallMeter, Observer, RouteMeter};
+use crate::telemetry::{self, CallMeter, RequestTracer, RouteMeter};
 
 /// The settings of one port.
 pub trait Router: Send + Sync + 'static {
@@ -32,7 +33,11 @@ pub trait Router: Send + Sync + 'static {
     fn pipeline() -> impl Stage;
 
     /// Gives the request its route and destination, and the form that its origin expects.
-    fn route(&self, request: &mut Request, heading: Option<&Heading>) -> Result<(), Problem>;
+    fn route(
+        &self,
+        request: &mut Request,
+        original_dst: Option<&OriginalDst>,
+    ) -> Result<(), Problem>;
 
     /// The route of what has no other.
     fn fallback(&self) -> &Arc<Route>;
@@ -41,12 +46,14 @@ pub trait Router: Send + Sync + 'static {
     fn tunnel_for(
         &self,
         peer: Peer<'_>,
-        heading: Option<&Heading>,
+        original_dst: Option<&OriginalDst>,
     ) -> Result<(Arc<Route>, Destination), Problem>;
 
     /// Where a connection in a pod is going.
-    fn heading(&self, ends: impl FnOnce() -> Option<Ends>)
-    -> impl Future<Output = Option<Heading>>;
+    fn original_dst(
+        &self,
+        ends: impl FnOnce() -> Option<SocketAddresses>,
+    ) -> impl Future<Output = Option<OriginalDst>>;
 
     /// What a connection with no heading carries.
     fn protocol(&self) -> Protocol {
@@ -71,16 +78,16 @@ pub trait Router: Send + Sync + 'static {
     fn preparation(
         &self,
         _request: &Request,
-        _heading: Option<&Heading>,
+        _heading: Option<&OriginalDst>,
     ) -> Option<impl Future<Output = ()> + use<Self>> {
         None::<std::future::Ready<()>>
     }
 }
 
 /// Where a captured connection was going, and what the cluster has there.
-pub struct Heading {
+pub struct OriginalDst {
     pub address: SocketAddr,
-    pub place: Place,
+    pub info: AddressInfo,
 }
 
 /// What the routes of one config have in common.
@@ -88,21 +95,22 @@ pub struct Common {
     /// With every `mode` filled in, and without what is not to run.
     pub config: Arc<Config>,
     pub cache: Arc<Cache>,
-    pub identifier: Arc<Identifier>,
+    pub resolver: Arc<CallerResolver>,
     pub context: Option<Arc<Context>>,
     pub survey: Option<Arc<Survey>>,
-    pub tracer: Option<Arc<Observer>>,
+    pub tracer: Option<Arc<RequestTracer>>,
 }
 
 impl Common {
     /// Attaches the policies that inbound and outbound routes both have.
     fn attach_to(&self, route: &mut Route, meter: Arc<RouteMeter>, calls: Option<Arc<CallMeter>>) {
         let tracer = self.tracer.clone();
-        route.attach(Some(Arc::new(telemetry::request::Policy { meter, calls, tracer })));
-        let names_callers = self.identifier.is_on() && self.config.mode != Mode::Bypass;
-        route.attach(names_callers.then(|| Arc::clone(&self.identifier)));
+        route.attach(Some(Arc::new(telemetry::request::TelemetryPolicy { meter, calls, tracer })));
+        let names_callers = self.resolver.is_on() && self.config.mode != Mode::Bypass;
+        route.attach(names_callers.then(|| Arc::clone(&self.resolver)));
         let is_surveyed = route.is_observed() || route.direction == Direction::Inbound;
-        let policy = |survey| survey::Policy { survey, names: Names::new(&self.config.caller) };
+        let policy =
+            |survey| survey::SurveyPolicy { survey, names: CallerNames::new(&self.config.caller) };
         route.attach(self.survey.clone().filter(|_| is_surveyed).map(policy).map(Arc::new));
     }
 }

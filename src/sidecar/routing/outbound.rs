@@ -6,18 +6,18 @@ use http::header::PROXY_AUTHORIZATION;
 use http::uri::Scheme;
 use http::{Method, StatusCode, Version};
 
-use super::service::Service;
-use super::{Directory, Heading, Router};
-use crate::config::Peer;
+use super::service::OutboundService;
+use super::{Directory, OriginalDst, Router};
 use crate::http::{
     Destination, Direction, Problem, ProxyError, Request, Route, Stage, fields, target,
 };
-use crate::net::Ends;
+use crate::net::SocketAddresses;
+use crate::route::Peer;
 
 pub struct OutboundRouter {
     directory: Arc<Directory>,
     /// Set on a service's own port.
-    only: Option<Arc<Service>>,
+    only: Option<Arc<OutboundService>>,
 }
 
 impl OutboundRouter {
@@ -37,15 +37,19 @@ impl Router for OutboundRouter {
         crate::sidecar::outbound::pipeline()
     }
 
-    fn route(&self, request: &mut Request, heading: Option<&Heading>) -> Result<(), Problem> {
-        refuse_unservable(request, self.only.is_some() || heading.is_some())?;
+    fn route(
+        &self,
+        request: &mut Request,
+        original_dst: Option<&OriginalDst>,
+    ) -> Result<(), Problem> {
+        refuse_unservable(request, self.only.is_some() || original_dst.is_some())?;
         target::address_to_origin(request);
-        if heading.is_none() {
+        if original_dst.is_none() {
             fields::remove_where(request.headers_mut(), |name| name == PROXY_AUTHORIZATION);
         }
         let asked = target::host_and_port(request);
         let (service, destination) =
-            self.directory.resolve(asked, self.only.as_deref(), heading)?;
+            self.directory.resolve(asked, self.only.as_deref(), original_dst)?;
         request.set_route(service.routes.find(request), destination);
         Ok(())
     }
@@ -57,22 +61,25 @@ impl Router for OutboundRouter {
     fn tunnel_for(
         &self,
         _: Peer<'_>,
-        heading: Option<&Heading>,
+        original_dst: Option<&OriginalDst>,
     ) -> Result<(Arc<Route>, Destination), Problem> {
-        let (service, destination) = self.directory.resolve(None, None, heading)?;
+        let (service, destination) = self.directory.resolve(None, None, original_dst)?;
         Ok((Arc::clone(&service.routes.other), destination))
     }
 
-    async fn heading(&self, ends: impl FnOnce() -> Option<Ends>) -> Option<Heading> {
-        self.directory.heading(ends).await
+    async fn original_dst(
+        &self,
+        ends: impl FnOnce() -> Option<SocketAddresses>,
+    ) -> Option<OriginalDst> {
+        self.directory.original_dst(ends).await
     }
 
     fn preparation(
         &self,
         request: &Request,
-        heading: Option<&Heading>,
+        original_dst: Option<&OriginalDst>,
     ) -> Option<impl Future<Output = ()> + use<>> {
-        self.directory.introduction(request, heading)
+        self.directory.introduction(request, original_dst)
     }
 }
 

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use super::Common;
-use super::client::Client;
+use super::client::ServiceClient;
 use crate::batch::Batcher;
-use crate::cache::{self, invalidate};
+use crate::cache::{self, invalidation};
 use crate::config::{self, Balance};
-use crate::context::{self, facts::Propagation};
+use crate::context::{self, facts::FactPolicy};
 use crate::http::{Direction, Route, RouteTable, Sharing};
 use crate::telemetry::{CallMeter, RouteMeter};
 use crate::upstream::timeout;
 
-pub struct Service {
+pub struct OutboundService {
     pub name: Arc<str>,
     config: config::Service,
-    pub client: Client,
+    pub client: ServiceClient,
     pub routes: RouteTable,
     pub has_cache: bool,
 }
@@ -24,23 +24,23 @@ pub struct Service {
 struct RouteBuilder<'a> {
     name: &'a Arc<str>,
     service: &'a config::Service,
-    client: &'a Client,
+    client: &'a ServiceClient,
     common: &'a Common,
-    context: Option<Arc<context::Policy>>,
+    context: Option<Arc<context::ContextPolicy>>,
     /// Whether a cache, here or in another sidecar, may hold what a write outdates.
     minds_writes: bool,
 }
 
-impl Service {
+impl OutboundService {
     pub fn bare(name: &str, common: &Common) -> Self {
-        Self::new(name, config::Service::default(), Client::default(), common, None)
+        Self::new(name, config::Service::default(), ServiceClient::default(), common, None)
     }
 
     /// A route that gives the same answers as under `previous` keeps its cache entries.
     pub fn new(
         name: &str,
         config: config::Service,
-        client: Client,
+        client: ServiceClient,
         common: &Common,
         previous: Option<&Self>,
     ) -> Self {
@@ -56,8 +56,8 @@ impl Service {
             context: common
                 .context
                 .as_ref()
-                .map(|own| Arc::new(context::Policy::new(own, &name, has_facts))),
-            minds_writes: has_cache || (common.cache.announcer().is_some() && !name.is_empty()),
+                .map(|own| Arc::new(context::ContextPolicy::new(own, &name, has_facts))),
+            minds_writes: has_cache || (common.cache.publisher().is_some() && !name.is_empty()),
         };
         let build = |route| builder.build(route, previous.and_then(|old| old.route_like(route)));
         let routes = RouteTable {
@@ -113,10 +113,11 @@ impl RouteBuilder<'_> {
         let meter = RouteMeter::of(Direction::Outbound, name, &route.label);
         let timeout = own.timeout.or(service.timeout).and_then(|timeout| timeout.0);
         let cache = own.cache.as_ref().map(|config| {
-            let unchanged = unchanged.and_then(Route::policy::<cache::Policy>).map(Arc::as_ref);
-            cache::Policy::new(&common.cache, name, own, config, timeout, &calls, unchanged)
+            let unchanged =
+                unchanged.and_then(Route::policy::<cache::CachePolicy>).map(Arc::as_ref);
+            cache::CachePolicy::new(&common.cache, name, own, config, timeout, &calls, unchanged)
         });
-        let invalidation = || invalidate::Policy {
+        let invalidation = || invalidation::InvalidationPolicy {
             cache: Arc::clone(&common.cache),
             also: own.invalidates.to_vec(),
         };
@@ -130,14 +131,14 @@ impl RouteBuilder<'_> {
         route.attach(
             own.propagate
                 .as_ref()
-                .map(|config| Arc::new(Propagation::new(name, own, config, &calls))),
+                .map(|config| Arc::new(FactPolicy::new(name, own, config, &calls))),
         );
         route.attach(self.minds_writes.then(invalidation).map(Arc::new));
         route.attach(cache.map(Arc::new));
         route.attach(
             own.batch.as_ref().map(|config| Arc::new(Batcher::new(name, own, config, &calls))),
         );
-        route.attach(timeout.map(timeout::Policy).map(Arc::new));
+        route.attach(timeout.map(timeout::TimeoutPolicy).map(Arc::new));
         route.attach(client.retry.clone());
         Arc::new(route)
     }

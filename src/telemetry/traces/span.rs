@@ -10,7 +10,7 @@ use opentelemetry_semantic_conventions::attribute as semconv;
 
 use super::grpc;
 use crate::http::grpc::Code;
-use crate::http::{ProxyError, Remedy, ResponseClass, Trail};
+use crate::http::{ProxyError, Remedy, ResponseClass, SpanHandle};
 use crate::telemetry::Direction;
 use crate::telemetry::record::Record;
 
@@ -31,8 +31,8 @@ impl Attributes {
     }
 }
 
-pub fn span(record: &Record, trail: &Trail) -> SpanData {
-    let notes = std::mem::take(&mut *trail.notes.lock());
+pub fn span(record: &Record, span: &SpanHandle) -> SpanData {
+    let notes = std::mem::take(&mut *span.notes.lock());
     let (span_kind, mut attributes) = match record.direction {
         Direction::Inbound => (SpanKind::Server, server_attributes(record)),
         Direction::Outbound => (SpanKind::Client, client_attributes(record, notes.remedy)),
@@ -49,7 +49,7 @@ pub fn span(record: &Record, trail: &Trail) -> SpanData {
     links.links.extend(notes.links.into_iter().map(Link::with_context));
     let (instant, start_time) = record.began;
     SpanData {
-        span_context: trail.context.clone(),
+        span_context: span.context.clone(),
         parent_span_id: record.parent.as_ref().map_or(SpanId::INVALID, SpanContext::span_id),
         parent_span_is_remote: record.parent.as_ref().is_some_and(SpanContext::is_remote),
         span_kind,

@@ -2,30 +2,30 @@
 
 use http::{HeaderName, HeaderValue, Version};
 
-use crate::http::spelling::{Lines, Notes, Spelling};
+use crate::http::header_case::{CaseRecorder, HeaderCase, LineSplitter};
 use crate::http::{Body, MAX_FIELDS};
 
 /// The request's head, spelled as its caller spelled it.
 #[derive(Default)]
-pub struct Sent {
-    spelling: Spelling,
+pub struct RequestHead {
+    header_case: HeaderCase,
     is_expected: bool,
     bytes: Vec<u8>,
     written: usize,
 }
 
-impl Sent {
-    pub fn expect(&mut self, spelling: Spelling) {
+impl RequestHead {
+    pub fn expect(&mut self, header_case: HeaderCase) {
         self.bytes.clear();
         self.bytes.shrink_to(4096);
-        (self.spelling, self.is_expected, self.written) = (spelling, true, 0);
+        (self.header_case, self.is_expected, self.written) = (header_case, true, 0);
     }
 
     /// What to write in place of hyper's first slice, which is the head until that is all out.
     pub fn respelled<'a>(&'a mut self, first: &'a [u8]) -> &'a [u8] {
         if std::mem::take(&mut self.is_expected) {
             self.bytes.extend_from_slice(first);
-            self.spelling.apply_to_head(&mut self.bytes);
+            self.header_case.apply_to_head(&mut self.bytes);
         }
         self.bytes.get(self.written..).filter(|rest| !rest.is_empty()).unwrap_or(first)
     }
@@ -34,8 +34,8 @@ impl Sent {
         self.written = self.written.saturating_add(written);
     }
 
-    pub fn take_spelling(&mut self) -> Spelling {
-        std::mem::take(&mut self.spelling)
+    pub fn take_header_case(&mut self) -> HeaderCase {
+        std::mem::take(&mut self.header_case)
     }
 
     /// The request again, without its body. That spares every other request a copy made in case.
@@ -57,16 +57,16 @@ impl Sent {
 
 /// What has come of the response's head.
 #[derive(Default)]
-pub struct Heard {
-    progress: Progress,
-    lines: Lines,
-    notes: Notes,
+pub struct ResponseHead {
+    progress: HeadProgress,
+    lines: LineSplitter,
+    notes: CaseRecorder,
     /// Stays set for the life of the connection, as it does in hyper.
     pub is_http_1_0: bool,
 }
 
 #[derive(Default, Clone, Copy, PartialEq, Eq)]
-enum Progress {
+enum HeadProgress {
     Nothing,
     StatusLine,
     Fields {
@@ -76,13 +76,13 @@ enum Progress {
     Done,
 }
 
-impl Heard {
+impl ResponseHead {
     pub fn expect(&mut self) {
-        self.progress = Progress::Nothing;
+        self.progress = HeadProgress::Nothing;
     }
 
     pub fn is_nothing(&self) -> bool {
-        self.progress == Progress::Nothing
+        self.progress == HeadProgress::Nothing
     }
 
     pub fn hear(&mut self, mut bytes: &[u8]) {
@@ -91,22 +91,22 @@ impl Heard {
             && matches!(bytes.strip_prefix(b"HTTP/1.1 "), Some([b'2'..=b'5', ..]))
             && self.notes.note_head(bytes)
         {
-            self.progress = Progress::Done;
+            self.progress = HeadProgress::Done;
         }
-        while !bytes.is_empty() && self.progress != Progress::Done {
+        while !bytes.is_empty() && self.progress != HeadProgress::Done {
             let line = self.lines.take(&mut bytes);
             self.progress = match (self.progress, line.as_deref()) {
-                (Progress::Nothing | Progress::StatusLine, None | Some([]))
-                | (Progress::Fields { is_interim: true }, Some([])) => Progress::StatusLine,
-                (Progress::Nothing | Progress::StatusLine, Some(line)) => {
+                (HeadProgress::Nothing | HeadProgress::StatusLine, None | Some([]))
+                | (HeadProgress::Fields { is_interim: true }, Some([])) => HeadProgress::StatusLine,
+                (HeadProgress::Nothing | HeadProgress::StatusLine, Some(line)) => {
                     self.is_http_1_0 |= line.starts_with(b"HTTP/1.0");
                     let status = line.get("HTTP/1.1 ".len()..).unwrap_or_default();
-                    Progress::Fields {
+                    HeadProgress::Fields {
                         is_interim: status.starts_with(b"1") && !status.starts_with(b"101"),
                     }
                 }
-                (Progress::Fields { is_interim: false }, Some([])) => Progress::Done,
-                (fields @ Progress::Fields { is_interim: false }, Some(line)) => {
+                (HeadProgress::Fields { is_interim: false }, Some([])) => HeadProgress::Done,
+                (fields @ HeadProgress::Fields { is_interim: false }, Some(line)) => {
                     self.notes.note(line);
                     fields
                 }
@@ -115,7 +115,7 @@ impl Heard {
         }
     }
 
-    pub fn take_spelling(&mut self) -> Spelling {
+    pub fn take_header_case(&mut self) -> HeaderCase {
         self.notes.take()
     }
 }

@@ -11,47 +11,48 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::head::{Heard, Sent};
-use super::trailers::Ending;
+use super::head::{RequestHead, ResponseHead};
+use super::trailers::RequestTrailers;
 use crate::http::fields::LAST_CHUNK;
-use crate::http::spelling::Spelling;
+use crate::http::header_case::HeaderCase;
 use crate::http::{Body, BodyError, Request};
-use crate::net::{Reach, Stream};
+use crate::net::{AddressSource, Stream};
 
 /// Shared by a socket and the request that is using it. Locked only because hyper wants `Send`.
-pub type Line = Arc<Mutex<Exchange>>;
+pub type SharedExchange = Arc<Mutex<Exchange>>;
 
 #[derive(Default)]
 pub struct Exchange {
-    pub sent: Sent,
-    pub heard: Heard,
+    pub sent: RequestHead,
+    pub heard: ResponseHead,
     /// Whether hyper may still have part of a request to write.
     pub is_unflushed: bool,
     /// Set while a request that cannot be repeated waits to be written to a used connection.
     pub is_wary: bool,
     is_abandoned: bool,
-    ending: Option<Ending>,
+    ending: Option<RequestTrailers>,
 }
 
 impl Exchange {
     pub fn begin(&mut self, request: &mut Request) {
-        self.sent.expect(std::mem::take(request.spelling_mut()));
+        self.sent.expect(std::mem::take(request.header_case_mut()));
         self.heard.expect();
         self.is_abandoned = false;
-        self.ending = request.body().size_hint().exact().is_none().then(|| Ending::of(request));
+        self.ending =
+            request.body().size_hint().exact().is_none().then(|| RequestTrailers::of(request));
     }
 }
 
 /// Held while an answer is wanted. Dropped unsatisfied, it abandons the exchange.
-pub struct Interest(Option<Line>);
+pub struct ExchangeGuard(Option<SharedExchange>);
 
-impl Interest {
-    pub fn new(line: &Line) -> Self {
+impl ExchangeGuard {
+    pub fn new(line: &SharedExchange) -> Self {
         Self(Some(Arc::clone(line)))
     }
 
-    pub fn take_spelling(&self) -> Spelling {
-        self.0.as_ref().map(|line| line.lock().heard.take_spelling()).unwrap_or_default()
+    pub fn take_header_case(&self) -> HeaderCase {
+        self.0.as_ref().map(|line| line.lock().heard.take_header_case()).unwrap_or_default()
     }
 
     /// Makes `request` whole again after a failure, if it can be sent again: hyper gave it back
@@ -65,7 +66,7 @@ impl Interest {
         let mut exchange = self.0.as_ref()?.lock();
         let may_repeat = can_repeat && exchange.heard.is_nothing();
         *request = unwritten.or_else(|| may_repeat.then(|| exchange.sent.read_back())?)?;
-        *request.spelling_mut() = exchange.sent.take_spelling();
+        *request.header_case_mut() = exchange.sent.take_header_case();
         Some(request)
     }
 
@@ -79,11 +80,11 @@ impl Interest {
             self.satisfy();
             return Body::Incoming(body);
         }
-        Body::wrap(Download { body, interest: self })
+        Body::wrap(Http1Download { body, guard: self })
     }
 }
 
-impl Drop for Interest {
+impl Drop for ExchangeGuard {
     fn drop(&mut self) {
         if let Some(line) = &self.0 {
             line.lock().is_abandoned = true;
@@ -91,12 +92,12 @@ impl Drop for Interest {
     }
 }
 
-struct Download {
+struct Http1Download {
     body: Incoming,
-    interest: Interest,
+    guard: ExchangeGuard,
 }
 
-impl http_body::Body for Download {
+impl http_body::Body for Http1Download {
     type Data = Bytes;
     type Error = BodyError;
 
@@ -106,22 +107,22 @@ impl http_body::Body for Download {
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) {
-            self.interest.0 = None;
+            self.guard.0 = None;
         }
         Poll::Ready(frame).map_err(Into::into)
     }
 }
 
-pub struct Socket {
+pub struct Http1Socket {
     pub stream: Stream,
-    line: Line,
-    reach: Reach,
+    line: SharedExchange,
+    reach: AddressSource,
     /// What is left to write of an ending.
     ending: Option<BytesMut>,
 }
 
-impl Socket {
-    pub fn new(stream: Stream, line: &Line, reach: Reach) -> Self {
+impl Http1Socket {
+    pub fn new(stream: Stream, line: &SharedExchange, reach: AddressSource) -> Self {
         Self { stream, line: Arc::clone(line), reach, ending: None }
     }
 }
@@ -143,7 +144,7 @@ fn poll_send(
     }))
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for Http1Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -161,7 +162,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for Http1Socket {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -181,7 +182,7 @@ impl AsyncWrite for Socket {
         (exchange.is_unflushed, exchange.is_wary) = (true, false);
         let is_last = slices.last().is_some_and(|last| **last == *LAST_CHUNK);
         if is_last && ending.is_none() {
-            *ending = exchange.ending.as_ref().and_then(Ending::take);
+            *ending = exchange.ending.as_ref().and_then(RequestTrailers::take);
         }
         // Whatever comes before the last chunk goes first, by itself.
         let is_due = is_last && ending.is_some() && rest.split_off_last().is_none();
@@ -212,7 +213,7 @@ impl AsyncWrite for Socket {
     /// Dropping the socket follows at once, and closes it.
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         // Another sidecar would take an early close for a half-close, and keep its app working.
-        if self.line.lock().is_abandoned && self.reach != Reach::App {
+        if self.line.lock().is_abandoned && self.reach != AddressSource::App {
             self.stream.reset_on_drop(true);
         }
         Poll::Ready(Ok(()))

@@ -18,8 +18,8 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 
-use self::io::{Interest, Line, Socket};
-use super::failure::{self, Failure};
+use self::io::{ExchangeGuard, Http1Socket, SharedExchange};
+use super::failure::{self, SendFailure};
 use super::framing;
 use super::pool::Pool;
 use crate::http::loops;
@@ -27,20 +27,20 @@ use crate::http::{
     Body, MAX_BUFFER_BYTES, MAX_FIELDS, MAX_HEAD_BYTES, Problem, ProxyError, Request, Response,
     fields,
 };
-use crate::net::Reach;
-use crate::net::tls::Speaks;
+use crate::net::AddressSource;
+use crate::net::tls::Alpn;
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
-struct Connection {
+struct Http1Connection {
     sender: SendRequest<Body>,
     /// Where it waits during an exchange, until its own task returns it to the pool.
-    busy: Rc<RefCell<Option<Connection>>>,
-    line: Line,
+    busy: Rc<RefCell<Option<Http1Connection>>>,
+    line: SharedExchange,
 }
 
 pub struct Idle {
-    connection: Connection,
+    connection: Http1Connection,
     since: Instant,
 }
 
@@ -51,13 +51,13 @@ impl Idle {
     }
 }
 
-pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Failure> {
+pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, SendFailure> {
     let (version, now) = (request.version(), request.now());
     let wants_upgrade = request.headers().contains_key(UPGRADE);
     let can_repeat = request.method().is_safe() && request.body().is_empty();
     let max_idle_time = pool.max_idle_time(can_repeat);
 
-    let (mut response, interest) = 'answered: {
+    let (mut response, guard) = 'answered: {
         let mut idle =
             (!pool.has_queue()).then(|| take_idle(pool, version, now, max_idle_time)).flatten();
         // The login is on the caller's one private connection, which may be finishing an exchange.
@@ -67,47 +67,47 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Fai
                 let idle = take_idle(pool, version, Instant::now(), max_idle_time);
                 if idle.is_none() && pool.is_full() {
                     // An idle HTTP/2 connection makes way.
-                    pool.channels.borrow_mut().retain(|channel| channel.is_busy());
+                    pool.http2.borrow_mut().retain(|channel| channel.is_busy());
                 }
                 (idle.is_some() || !is_full()).then_some(idle)
             };
             idle = match Box::pin(pool.wait_for(request.hints().has_choice, take)).await {
                 Ok(idle) => idle,
                 Err(_) if !pool.is_full() && pool.is_private => None,
-                Err(problem) => return Err(Failure::unsent(problem, request)),
+                Err(problem) => return Err(SendFailure::unsent(problem, request)),
             };
         }
         if let Some(connection) = idle {
-            let interest = Interest::new(&connection.line);
+            let guard = ExchangeGuard::new(&connection.line);
             if !can_repeat {
                 connection.line.lock().is_wary = true;
             }
             let mut failed = match connection.exchange(&mut request).await {
-                Ok(response) => break 'answered (response, interest),
+                Ok(response) => break 'answered (response, guard),
                 Err(failed) => failed,
             };
-            let again = interest.restore(request, failed.take_message(), can_repeat);
+            let again = guard.restore(request, failed.take_message(), can_repeat);
             request = again.ok_or_else(|| failure::of_exchange(&pool.address, failed.error()))?;
         }
         Box::pin(send_on_new_connection(pool, request)).await?
     };
 
-    response.extensions_mut().insert(interest.take_spelling());
+    response.extensions_mut().insert(guard.take_header_case());
     let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     // A 426 is of no use without the protocol that it asks for.
     let names_protocol = is_upgrade || response.status() == StatusCode::UPGRADE_REQUIRED;
     fields::remove_hop_by_hop(response.headers_mut(), names_protocol);
     framing::normalize(response.headers_mut())?;
     if is_upgrade {
-        interest.satisfy();
+        guard.satisfy();
         return Ok(Box::pin(into_tunnel(response, wants_upgrade)).await?);
     }
-    Ok(response.map(|body| interest.follow(body)))
+    Ok(response.map(|body| guard.follow(body)))
 }
 
 /// Whether a connection has taken charge of the request's trailers, and then given it back.
 pub fn has_begun_upload(request: &Request) -> bool {
-    request.extensions().get::<trailers::Ending>().is_some()
+    request.extensions().get::<trailers::RequestTrailers>().is_some()
 }
 
 fn take_idle(
@@ -115,7 +115,7 @@ fn take_idle(
     version: Version,
     now: Instant,
     max_idle_time: Duration,
-) -> Option<Connection> {
+) -> Option<Http1Connection> {
     let mut idle = pool.idle.borrow_mut();
     // One that is too old is closed too, since a new one is about to take its place.
     let newest =
@@ -129,16 +129,17 @@ fn take_idle(
 async fn send_on_new_connection(
     pool: &Rc<Pool>,
     mut request: Request,
-) -> Result<(http::Response<Incoming>, Interest), Failure> {
-    if pool.reach == Reach::Endpoint && pool.connections() >= loops::SUSPICIOUS_CONNECTIONS {
+) -> Result<(http::Response<Incoming>, ExchangeGuard), SendFailure> {
+    if pool.reach == AddressSource::Endpoint && pool.connections() >= loops::SUSPICIOUS_CONNECTIONS
+    {
         loops::mark(request.headers_mut());
     }
     let (is_telling, dial_by) = (request.version() == Version::HTTP_11, request.hints().dial_by);
-    let connection = match pool.dial_by(dial_by, Connection::open(pool)).await {
+    let connection = match pool.dial_by(dial_by, Http1Connection::open(pool)).await {
         Ok(connection) => connection,
-        Err(problem) => return Err(Failure::unsent(problem, request)),
+        Err(problem) => return Err(SendFailure::unsent(problem, request)),
     };
-    let interest = Interest::new(&connection.line);
+    let guard = ExchangeGuard::new(&connection.line);
     match connection.exchange(&mut request).await {
         Ok(response) => {
             if is_telling
@@ -147,10 +148,10 @@ async fn send_on_new_connection(
             {
                 pool.note_first_answer(fields::lists(response.headers(), &CONNECTION, "close"));
             }
-            Ok((response, interest))
+            Ok((response, guard))
         }
-        Err(mut failed) => Err(Failure {
-            unsent: interest.restore(request, failed.take_message(), false),
+        Err(mut failed) => Err(SendFailure {
+            unsent: guard.restore(request, failed.take_message(), false),
             problem: failure::of_exchange(&pool.address, failed.error()),
         }),
     }
@@ -161,7 +162,7 @@ async fn into_tunnel(
     was_asked_for: bool,
 ) -> Result<Response, Problem> {
     let upgraded = hyper::upgrade::on(&mut response).await.ok().filter(|_| was_asked_for);
-    let parts = upgraded.and_then(|upgraded| upgraded.downcast::<TokioIo<Socket>>().ok());
+    let parts = upgraded.and_then(|upgraded| upgraded.downcast::<TokioIo<Http1Socket>>().ok());
     let parts = parts.ok_or_else(|| {
         Problem::new(ProxyError::Protocol, "the upstream switched protocols without being asked")
     })?;
@@ -170,11 +171,11 @@ async fn into_tunnel(
     Ok(response.map(|_| Body::tunnel(stream)))
 }
 
-impl Connection {
+impl Http1Connection {
     async fn open(pool: &Rc<Pool>) -> Result<Self, Problem> {
-        let (stream, permit) = pool.dial(Speaks::Http1).await?;
-        let line = Line::default();
-        let socket = Socket::new(stream, &line, pool.reach);
+        let (stream, permit) = pool.dial(Alpn::Http1).await?;
+        let line = SharedExchange::default();
+        let socket = Http1Socket::new(stream, &line, pool.reach);
         let (sender, driver) = Builder::new()
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
@@ -216,7 +217,7 @@ impl Connection {
     }
 }
 
-fn return_if_free(slot: &RefCell<Option<Connection>>, pool: &Weak<Pool>) {
+fn return_if_free(slot: &RefCell<Option<Http1Connection>>, pool: &Weak<Pool>) {
     let free = slot
         .borrow_mut()
         .take_if(|connection| connection.sender.is_ready() && !connection.line.lock().is_unflushed);
@@ -226,7 +227,7 @@ fn return_if_free(slot: &RefCell<Option<Connection>>, pool: &Weak<Pool>) {
             idle.pop_front();
         }
         idle.push_back(Idle { connection, since: Instant::now() });
-        pool.room.note_freed();
+        pool.capacity.note_freed();
     }
 }
 
@@ -237,8 +238,8 @@ mod tests {
     use tokio::task::{LocalSet, yield_now};
 
     use super::*;
-    use crate::config::Address;
     use crate::http::{Destination, Stage};
+    use crate::route::Address;
     use crate::upstream::send;
 
     #[tokio::test]

@@ -13,9 +13,9 @@ use crate::http::{Body, BodyError, Request, fields};
 /// A request's last chunk, once it is known to have trailers. hyper would send only those that a
 /// `Trailer` header announced, so the socket writes this in place of hyper's.
 #[derive(Clone, Default)]
-pub struct Ending(Arc<Mutex<Option<BytesMut>>>);
+pub struct RequestTrailers(Arc<Mutex<Option<BytesMut>>>);
 
-impl Ending {
+impl RequestTrailers {
     pub fn take(&self) -> Option<BytesMut> {
         self.0.lock().take()
     }
@@ -28,17 +28,17 @@ impl Ending {
         let ending = Self::default();
         request.extensions_mut().insert(ending.clone());
         let body = std::mem::take(request.body_mut());
-        *request.body_mut() = Body::wrap(Upload { body, ending: ending.clone() });
+        *request.body_mut() = Body::wrap(TrailerTap { body, ending: ending.clone() });
         ending
     }
 }
 
-struct Upload {
+struct TrailerTap {
     body: Body,
-    ending: Ending,
+    ending: RequestTrailers,
 }
 
-impl http_body::Body for Upload {
+impl http_body::Body for TrailerTap {
     type Data = Bytes;
     type Error = BodyError;
 

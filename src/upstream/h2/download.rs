@@ -12,19 +12,19 @@ use super::OpenStream;
 use crate::http::grpc::{self, Code};
 use crate::http::{Body, BodyError};
 
-pub(super) struct Download {
+pub(super) struct Http2Download {
     body: Body,
     is_grpc: bool,
     _stream: Rc<OpenStream>,
 }
 
-impl Download {
+impl Http2Download {
     pub fn new(body: Body, stream: Rc<OpenStream>, is_grpc: bool) -> Self {
         Self { body, is_grpc, _stream: stream }
     }
 }
 
-impl http_body::Body for Download {
+impl http_body::Body for Http2Download {
     type Data = Bytes;
     type Error = BodyError;
 

@@ -15,8 +15,8 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep};
 
-use crate::config::Address;
 use crate::net::Stream;
+use crate::route::Address;
 use crate::telemetry::log::Throttle;
 
 const TICK: Duration = Duration::from_secs(2);
@@ -35,13 +35,12 @@ const IGNORED: u8 = 0xff;
 const PROBE: [u8; HEADER_BYTES] = [0, 0, 0, SETTINGS, 0, 0, 0, 0, 0];
 
 /// hyper's handle on the connection.
-pub struct Socket(Rc<RefCell<Shared>>);
+pub struct ProbedSocket(Rc<RefCell<ProbeState>>);
 
 #[derive(Clone)]
-pub struct Watchdog(Rc<RefCell<Shared>>);
+pub struct Watchdog(Rc<RefCell<ProbeState>>);
 
-#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
-struct Shared {
+struct ProbeState {
     /// Absent once the connection has been closed.
     stream: Option<Stream>,
     /// hyper's task, which must learn that the connection was closed.
@@ -65,9 +64,9 @@ struct FrameCursor {
     payload_left: usize,
 }
 
-impl Socket {
+impl ProbedSocket {
     pub fn new(stream: Stream, is_to_sidecar: bool) -> (Self, Watchdog) {
-        let shared = Rc::new(RefCell::new(Shared {
+        let shared = Rc::new(RefCell::new(ProbeState {
             stream: Some(stream),
             task: Waker::noop().clone(),
             frames: FrameCursor::default(),
@@ -82,7 +81,7 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for ProbedSocket {
     fn drop(&mut self) {
         self.0.borrow_mut().stream = None;
     }
@@ -119,7 +118,7 @@ impl Watchdog {
     }
 }
 
-impl Shared {
+impl ProbeState {
     /// Says whether the connection counts as silent.
     fn tick(&mut self, has_open_streams: bool) -> bool {
         let may_probe = self.is_probe_unanswered || self.probes_left != Some(0);
@@ -184,7 +183,7 @@ impl FrameCursor {
     }
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for ProbedSocket {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -199,7 +198,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for ProbedSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -262,7 +261,7 @@ mod tests {
     /// The probes that a server gets in ten quiet minutes, if it answers them.
     async fn probes_in_a_quiet_call(is_grpc: bool) -> usize {
         let (near, mut server) = UnixStream::pair().unwrap();
-        let (mut socket, watchdog) = Socket::new(Stream::unix(near), false);
+        let (mut socket, watchdog) = ProbedSocket::new(Stream::unix(near), false);
         socket.flush().await.unwrap();
         watchdog.expect_answer(is_grpc);
         let mut probes = 0;
@@ -295,7 +294,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn silence_is_noticed_in_time_and_only_when_something_is_expected() {
         let (near, _server) = UnixStream::pair().unwrap();
-        let (mut socket, watchdog) = Socket::new(Stream::unix(near), false);
+        let (mut socket, watchdog) = ProbedSocket::new(Stream::unix(near), false);
         socket.flush().await.unwrap();
         timeout(Duration::from_hours(1), watchdog.silence(|| false)).await.unwrap_err();
 

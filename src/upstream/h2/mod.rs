@@ -16,19 +16,19 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout};
 
-use self::download::Download;
-use self::liveness::{Socket, Watchdog};
-use super::failure::{self, Failure};
+use self::download::Http2Download;
+use self::liveness::{ProbedSocket, Watchdog};
+use super::failure::{self, SendFailure};
 use super::framing;
-use super::pool::{Pool, Room};
-use super::replay::Spare;
+use super::pool::{Pool, PoolCapacity};
+use super::replay::ReplayableRequest;
 use crate::http::loops;
 use crate::http::{
-    Body, CONNECTION_WINDOW, Dialect, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Onlooker, Problem, Request,
-    Response, h2_cause, timeouts,
+    Body, BodyWatcher, CONNECTION_WINDOW, Dialect, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Problem,
+    Request, Response, h2_cause, timeouts,
 };
-use crate::net::tls::Speaks;
-use crate::net::{DialError, Reach};
+use crate::net::tls::Alpn;
+use crate::net::{AddressSource, DialError};
 
 /// What RFC 9113 asks every server to allow.
 const MAX_STREAMS: usize = 100;
@@ -36,7 +36,7 @@ const MAX_TRIES: usize = 3;
 /// How long a server may take to send its settings, once it is connected.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub struct Channel {
+pub struct Http2Connection {
     /// Requests that come while it connects share the attempt, and its failure.
     sender: OnceCell<Result<SendRequest<Body>, Problem>>,
     stream_limit: Rc<Cell<usize>>,
@@ -45,34 +45,37 @@ pub struct Channel {
     stalled_uploads: Cell<usize>,
     is_going_away: Cell<bool>,
     last_used: Cell<Instant>,
-    room: Rc<Room>,
+    capacity: Rc<PoolCapacity>,
     watchdog: std::cell::OnceCell<Watchdog>,
 }
 
-pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Failure> {
+pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, SendFailure> {
     let mut tries = 0;
     loop {
         tries += 1;
         let (hints, began) = (*request.hints(), Instant::now());
-        let stream =
-            match pool.wait_for(hints.has_choice, || channel_with_room(pool, &mut request)).await {
-                Ok(channel) => Rc::new(OpenStream::on(channel)),
-                Err(problem) => return Err(Failure::unsent(problem, request)),
-            };
-        let channel = &stream.0;
-        let is_reused = channel.sender.initialized();
-        let connected =
-            async { channel.sender.get_or_init(|| Box::pin(channel.connect(pool))).await.clone() };
+        let stream = match pool
+            .wait_for(hints.has_choice, || connection_with_room(pool, &mut request))
+            .await
+        {
+            Ok(connection) => Rc::new(OpenStream::on(connection)),
+            Err(problem) => return Err(SendFailure::unsent(problem, request)),
+        };
+        let connection = &stream.0;
+        let is_reused = connection.sender.initialized();
+        let connected = async {
+            connection.sender.get_or_init(|| Box::pin(connection.connect(pool))).await.clone()
+        };
         let mut sender = match pool.dial_by(hints.dial_by, connected).await {
             Ok(sender) => sender,
-            Err(problem) => return Err(Failure::unsent(problem, request)),
+            Err(problem) => return Err(SendFailure::unsent(problem, request)),
         };
 
-        channel.expect_answer(request.is_grpc());
+        connection.expect_answer(request.is_grpc());
         let (has_body, is_safe) = (!request.body().is_empty(), request.method().is_safe());
-        let spare = Spare::of(&mut request);
+        let replay = ReplayableRequest::of(&mut request);
         if has_body {
-            let upload = Upload { stream: Rc::clone(&stream), is_stalled: false };
+            let upload = Http2Upload { stream: Rc::clone(&stream), is_stalled: false };
             request.body_mut().watch(upload);
         }
         let mut failed = match sender.try_send_request(request.take_message()).await {
@@ -81,7 +84,9 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Fai
                 framing::normalize(response.headers_mut())?;
                 let is_grpc = hints.dialect == Dialect::Grpc
                     && Dialect::of(response.headers()) == Dialect::Grpc;
-                return Ok(response.map(|body| Body::wrap(Download::new(body, stream, is_grpc))));
+                return Ok(
+                    response.map(|body| Body::wrap(Http2Download::new(body, stream, is_grpc)))
+                );
             }
             Err(failed) => failed,
         };
@@ -97,48 +102,49 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Fai
                 *request = message;
                 Some(request)
             }
-            None => may_repeat.then_some(spare).and_then(Spare::into_request),
+            None => may_repeat.then_some(replay).and_then(ReplayableRequest::into_request),
         };
         match again {
             Some(unprocessed) if tries < MAX_TRIES => {
-                channel.is_going_away.set(true);
+                connection.is_going_away.set(true);
                 request = unprocessed;
                 timeouts::deduct(request.headers_mut(), began.elapsed());
             }
             unsent => {
                 let problem = failure::of_exchange(&pool.address, failed.error());
-                return Err(Failure { problem, unsent });
+                return Err(SendFailure { problem, unsent });
             }
         }
     }
 }
 
-fn channel_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Channel>> {
-    let mut channels = pool.channels.borrow_mut();
-    channels.retain(|channel| channel.is_alive());
-    let has_room = |channel: &&Rc<Channel>| {
-        channel.streams.get() < channel.stream_limit.get() && channel.stalled_uploads.get() == 0
+fn connection_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Http2Connection>> {
+    let mut http2 = pool.http2.borrow_mut();
+    http2.retain(|connection| connection.is_alive());
+    let has_room = |connection: &&Rc<Http2Connection>| {
+        connection.streams.get() < connection.stream_limit.get()
+            && connection.stalled_uploads.get() == 0
     };
-    if let Some(channel) = channels.iter().find(has_room) {
+    if let Some(connection) = http2.iter().find(has_room) {
         // It may have room for the next in line too.
-        pool.room.note_freed();
-        return Some(Rc::clone(channel));
+        pool.capacity.note_freed();
+        return Some(Rc::clone(connection));
     }
     if pool.is_full() {
         // An idle HTTP/1 connection makes way.
         pool.idle.borrow_mut().pop_front();
         return None;
     }
-    let busy: usize = channels.iter().map(|channel| channel.streams.get()).sum();
-    if pool.reach == Reach::Endpoint && busy >= loops::SUSPICIOUS_CONNECTIONS {
+    let busy: usize = http2.iter().map(|connection| connection.streams.get()).sum();
+    if pool.reach == AddressSource::Endpoint && busy >= loops::SUSPICIOUS_CONNECTIONS {
         loops::mark(request.headers_mut());
     }
-    let channel = Channel::new(pool);
-    channels.push(Rc::clone(&channel));
-    Some(channel)
+    let connection = Http2Connection::new(pool);
+    http2.push(Rc::clone(&connection));
+    Some(connection)
 }
 
-impl Channel {
+impl Http2Connection {
     fn new(pool: &Pool) -> Rc<Self> {
         Rc::new(Self {
             sender: OnceCell::new(),
@@ -147,14 +153,14 @@ impl Channel {
             stalled_uploads: Cell::new(0),
             is_going_away: Cell::new(false),
             last_used: Cell::new(Instant::now()),
-            room: Rc::clone(&pool.room),
+            capacity: Rc::clone(&pool.capacity),
             watchdog: std::cell::OnceCell::new(),
         })
     }
 
     async fn connect(self: &Rc<Self>, pool: &Rc<Pool>) -> Result<SendRequest<Body>, Problem> {
-        let (stream, permit) = pool.dial(Speaks::Http2).await?;
-        let (socket, watchdog) = Socket::new(stream, pool.is_mesh());
+        let (stream, permit) = pool.dial(Alpn::Http2).await?;
+        let (socket, watchdog) = ProbedSocket::new(stream, pool.is_mesh());
         let late = |_| Err(failure::of_dial(&pool.address, &DialError::TimedOut));
         let (sender, driver) =
             timeout(HANDSHAKE_TIMEOUT, handshake(pool, socket)).await.unwrap_or_else(late)?;
@@ -202,13 +208,13 @@ impl Channel {
     }
 }
 
-type Driver = Connection<TokioIo<Socket>, Body, Executor>;
+type Driver = Connection<TokioIo<ProbedSocket>, Body, Executor>;
 
 /// Returns when the server has sent its settings. With no driver, it has said GOAWAY already, and
 /// the sender gives each request back for another try.
 async fn handshake(
     pool: &Pool,
-    socket: Socket,
+    socket: ProbedSocket,
 ) -> Result<(SendRequest<Body>, Option<Driver>), Problem> {
     let (executor, failed) =
         (Executor::default(), |error| failure::of_exchange(&pool.address, &error));
@@ -225,7 +231,7 @@ async fn handshake(
         .map_err(failed)?;
     // A request that waited for that inside hyper would be lost to an early GOAWAY.
     let ended = poll_fn(|cx| {
-        executor.onlooker.set(Some(cx.waker().clone()));
+        executor.waiter.set(Some(cx.waker().clone()));
         match Pin::new(&mut driver).poll(cx) {
             Poll::Pending if driver.current_max_send_streams() > 0 => Poll::Ready(None),
             polled => polled.map(Some),
@@ -238,16 +244,16 @@ async fn handshake(
 }
 
 /// Replaces the connection if it goes silent. This never returns, so that the driver ends the task.
-async fn watch(channel: Weak<Channel>, pool: Weak<Pool>, watchdog: Watchdog) {
+async fn watch(connection: Weak<Http2Connection>, pool: Weak<Pool>, watchdog: Watchdog) {
     loop {
-        watchdog.silence(|| channel.upgrade().is_some_and(|own| own.is_busy())).await;
-        let Some((silent, pool)) = channel.upgrade().zip(pool.upgrade()) else { continue };
+        watchdog.silence(|| connection.upgrade().is_some_and(|own| own.is_busy())).await;
+        let Some((silent, pool)) = connection.upgrade().zip(pool.upgrade()) else { continue };
         silent.is_going_away.set(true);
         drop(silent);
         // If a new connection is silent too, the server is only busy, and may yet answer its calls.
-        let is_server_busy = match pool.dial(Speaks::Http2).await {
+        let is_server_busy = match pool.dial(Alpn::Http2).await {
             Ok((stream, _permit)) => {
-                let greeted = handshake(&pool, Socket::new(stream, false).0);
+                let greeted = handshake(&pool, ProbedSocket::new(stream, false).0);
                 timeout(liveness::GREETING_TIMEOUT, greeted).await.is_err()
             }
             Err(_) => false,
@@ -261,27 +267,27 @@ async fn watch(channel: Weak<Channel>, pool: Weak<Pool>, watchdog: Watchdog) {
 /// Runs hyper's tasks, which alone hear of the server's settings, and tells when one has run.
 #[derive(Clone, Default)]
 struct Executor {
-    onlooker: Rc<Cell<Option<Waker>>>,
+    waiter: Rc<Cell<Option<Waker>>>,
 }
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for Executor {
     fn execute(&self, task: F) {
-        let onlooker = Rc::clone(&self.onlooker);
+        let waiter = Rc::clone(&self.waiter);
         let mut task = Box::pin(task);
         tokio::task::spawn_local(poll_fn(move |cx| {
-            onlooker.take().into_iter().for_each(Waker::wake);
+            waiter.take().into_iter().for_each(Waker::wake);
             task.as_mut().poll(cx)
         }));
     }
 }
 
 /// Counts as one of a channel's streams until both bodies are done.
-struct OpenStream(Rc<Channel>);
+struct OpenStream(Rc<Http2Connection>);
 
 impl OpenStream {
-    fn on(channel: Rc<Channel>) -> Self {
-        channel.streams.update(|count| count + 1);
-        Self(channel)
+    fn on(connection: Rc<Http2Connection>) -> Self {
+        connection.streams.update(|count| count + 1);
+        Self(connection)
     }
 }
 
@@ -289,28 +295,28 @@ impl Drop for OpenStream {
     fn drop(&mut self) {
         self.0.streams.update(|count| count - 1);
         self.0.last_used.set(Instant::now());
-        self.0.room.note_freed();
+        self.0.capacity.note_freed();
     }
 }
 
-struct Upload {
+struct Http2Upload {
     stream: Rc<OpenStream>,
     is_stalled: bool,
 }
 
-impl Onlooker for Upload {
+impl BodyWatcher for Http2Upload {
     /// hyper polls again at once unless it is waiting for room to send the last frame.
     fn polled(&mut self, gave_frame: bool) {
         let was_stalled = std::mem::replace(&mut self.is_stalled, gave_frame);
         let stalled = &self.stream.0.stalled_uploads;
         stalled.update(|count| count + usize::from(gave_frame) - usize::from(was_stalled));
         if was_stalled && stalled.get() == 0 {
-            self.stream.0.room.note_freed();
+            self.stream.0.capacity.note_freed();
         }
     }
 }
 
-impl Drop for Upload {
+impl Drop for Http2Upload {
     fn drop(&mut self) {
         self.polled(false);
     }

@@ -104,9 +104,9 @@ async fn a_write_made_after_the_responses_head_is_reported_when_it_ends() {
         let write = Call::to(deals.sidecar.outbound(), "/rename").header("host", "customers");
         write.method("POST").header("tracestate", seen.header("tracestate")).await;
         if is_grpc {
-            end_with_status(frames, 0)
+            end_with_status(frames, 0);
         } else {
-            drop(frames)
+            drop(frames);
         }
         let body = in_time("body", response.collect()).await.unwrap();
 

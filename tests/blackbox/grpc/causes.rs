@@ -23,9 +23,9 @@ async fn a_server_that_dies_in_the_middle_of_a_stream_is_unavailable() {
         in_time("message", body.data()).await.unwrap().unwrap();
 
         if is_the_sidecar {
-            ways.near.signal(Signal::KILL)
+            ways.near.signal(Signal::KILL);
         } else {
-            app.quit()
+            app.quit();
         }
 
         assert_eq!(status_at_end(body).await.unwrap(), "14");

@@ -249,9 +249,9 @@ async fn a_cut_answer_is_never_reset_with_no_error() {
             in_time("data", body.data()).await.unwrap().unwrap();
 
             if is_goaway {
-                app.quit()
+                app.quit();
             } else {
-                download.send_reset(Reason::NO_ERROR)
+                download.send_reset(Reason::NO_ERROR);
             }
 
             let reason = read_to_end(&mut body).await.unwrap_err().reason();

@@ -1,0 +1,173 @@
+//! Tells the other sidecars of this one's writes and purges.
+
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use redis::Script;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::cache::Selection;
+use crate::net::THIS_SIDECAR;
+use crate::redis::{PATIENCE, RedisLink, RedisSession};
+use crate::route::Extent;
+use crate::telemetry::METRICS;
+
+/// With more than this to say of a service, the news is that all of it has changed.
+const MAX_BYTES: usize = 64 << 10;
+const ITEM_OVERHEAD: usize = 32;
+/// Lets a run of writes share a message.
+const PAUSE: Duration = Duration::from_millis(5);
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+/// Numbers each message, so that a listener can tell when it has missed one.
+static PUBLISH: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local number = (redis.call('GET', KEYS[1]) or 0) + 1
+         redis.call('PUBLISH', KEYS[1], string.format('%d ', number) .. ARGV[1])
+         redis.call('INCR', KEYS[1])",
+    )
+});
+
+/// A service, or `None` for a purge of them all.
+pub type Topic = Option<Arc<str>>;
+
+/// The name of a topic's channel, and of the key that counts its messages.
+pub fn channel(session: &RedisSession, topic: &Topic) -> String {
+    match topic {
+        Some(service) => session.key(format_args!("changes:{service}")),
+        None => session.key("changes"),
+    }
+}
+
+/// A message. One with a field that a listener does not know counts there as `everything`.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct InvalidationMessage {
+    pub from: String,
+    pub everything: bool,
+    pub writes: BTreeSet<Extent>,
+    pub purges: Vec<Selection>,
+    #[serde(skip)]
+    bytes: usize,
+}
+
+impl InvalidationMessage {
+    fn add_write(&mut self, extent: Extent) {
+        let (Extent::Path(path) | Extent::Tree(path)) = &extent;
+        if !self.writes.contains(&extent) && self.has_room(path.len()) {
+            self.writes.insert(extent);
+        }
+    }
+
+    fn add_purge(&mut self, selection: Selection) {
+        if self.has_room(serde_json::to_string(&selection).map_or(MAX_BYTES, |text| text.len())) {
+            self.purges.push(selection);
+        }
+    }
+
+    fn has_room(&mut self, bytes: usize) -> bool {
+        self.bytes += bytes + ITEM_OVERHEAD;
+        if self.bytes > MAX_BYTES {
+            *self = Self { everything: true, ..Self::default() };
+        }
+        !self.everything
+    }
+}
+
+/// What is still to be said. The config's services cap its topics.
+#[derive(Default)]
+pub struct Publisher {
+    unsent: Mutex<HashMap<Topic, InvalidationMessage>>,
+    is_busy: watch::Sender<bool>,
+}
+
+impl Publisher {
+    pub fn write(&self, service: &str, extent: Extent) {
+        self.add(Some(service.into()), |update| update.add_write(extent));
+    }
+
+    pub fn purge(&self, selection: Selection) {
+        self.add(selection.service.as_deref().map(Arc::from), |update| update.add_purge(selection));
+    }
+
+    fn add(&self, topic: Topic, change: impl FnOnce(&mut InvalidationMessage)) {
+        let mut unsent = self.unsent.lock();
+        change(unsent.entry(topic).or_default());
+        self.is_busy.send_if_modified(|is_busy| !std::mem::replace(is_busy, true));
+    }
+
+    /// Waits a moment for Redis to take all that there is, and says whether it did.
+    pub async fn flush(&self) -> bool {
+        let mut is_busy = self.is_busy.subscribe();
+        timeout(PATIENCE, is_busy.wait_for(|is_busy| !is_busy)).await.is_ok()
+    }
+
+    pub async fn run(self: Arc<Self>, link: Rc<RedisLink>) {
+        let sent = METRICS.invalidations.series(&[("event", "sent")]);
+        let mut is_busy = self.is_busy.subscribe();
+        while is_busy.wait_for(|is_busy| *is_busy).await.is_ok() {
+            let session = link.connected().await;
+            let taken = std::mem::take(&mut *self.unsent.lock());
+            let sending = taken.into_iter().map(async |(topic, update)| {
+                let update = InvalidationMessage { from: THIS_SIDECAR.clone(), ..update };
+                let mut script = PUBLISH.key(channel(&session, &topic));
+                script.arg(serde_json::to_string(&update).unwrap_or_default());
+                if let Some(()) = session.run::<()>(script).await {
+                    sent.inc();
+                } else {
+                    self.put_back(topic, update);
+                    sleep(RETRY_AFTER).await;
+                }
+            });
+            join_all(sending).await;
+            {
+                let unsent = self.unsent.lock();
+                self.is_busy.send_replace(!unsent.is_empty());
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    fn put_back(
+        &self,
+        topic: Topic,
+        InvalidationMessage { everything, writes, purges, .. }: InvalidationMessage,
+    ) {
+        self.add(topic, |update| {
+            update.everything |= everything;
+            for extent in writes {
+                update.add_write(extent);
+            }
+            for selection in purges {
+                update.add_purge(selection);
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn too_much_news_becomes_everything() {
+        let mut update = InvalidationMessage::default();
+        (0..100_000).for_each(|id| update.add_write(Extent::Path(format!("/users/{id}"))));
+        assert!(update.everything && update.writes.is_empty());
+    }
+
+    #[test]
+    fn the_first_format_is_read() {
+        let text = r#"{"from":"1f","everything":false,"writes":[{"path":"/a"},{"tree":"/b"}],
+            "purges":[{"service":"users","targets":{"starting_with":"/c"},"tag":null}]}"#;
+        let update: InvalidationMessage = serde_json::from_str(text).unwrap();
+        assert_eq!(update.writes, [Extent::Path("/a".into()), Extent::Tree("/b".into())].into());
+        assert_eq!(update.purges[0].service.as_deref(), Some("users"));
+    }
+}

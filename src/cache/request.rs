@@ -1,0 +1,61 @@
+//! What a request asks of the cache.
+
+use http::Method;
+use http::header::{
+    CACHE_CONTROL, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_UNMODIFIED_SINCE, PRAGMA, RANGE,
+};
+
+use super::status::Forward;
+use crate::http::directives::Directives;
+use crate::http::{Request, RequestClass, fields};
+
+#[derive(Debug, Default)]
+pub struct CacheRequest {
+    /// Boxed, since few requests have any.
+    pub directives: Option<Box<Directives>>,
+    pub is_conditional: bool,
+    pub has_range: bool,
+}
+
+impl CacheRequest {
+    /// Fails, with the reason, for a request that only the origin can answer.
+    pub fn of(request: &Request) -> Result<Self, Forward> {
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            return Err(Forward::Method);
+        }
+        let headers = request.headers();
+        let mut wants = Self::default();
+        for name in headers.keys() {
+            match *name {
+                IF_MATCH | IF_UNMODIFIED_SINCE => return Err(Forward::Request),
+                IF_NONE_MATCH | IF_MODIFIED_SINCE => wants.is_conditional = true,
+                RANGE => wants.has_range = request.method() == Method::GET,
+                CACHE_CONTROL => wants.directives = Some(Directives::of(headers).into()),
+                PRAGMA
+                    if !headers.contains_key(CACHE_CONTROL)
+                        && fields::lists(headers, &PRAGMA, "no-cache") =>
+                {
+                    wants.directives =
+                        Some(Directives { no_cache: true, ..Directives::default() }.into());
+                }
+                _ => {}
+            }
+        }
+        if !request.body().is_empty()
+            || request.class() != RequestClass::Read
+            || wants.says(|said| said.no_store)
+        {
+            return Err(Forward::Request);
+        }
+        Ok(wants)
+    }
+
+    /// Whether a fetch that began before the request would be too old for it.
+    pub fn insists(&self) -> bool {
+        self.says(|said| said.no_cache || said.max_age.is_some() || said.min_fresh.is_some())
+    }
+
+    pub fn says(&self, test: impl FnOnce(&Directives) -> bool) -> bool {
+        self.directives.as_deref().is_some_and(test)
+    }
+}

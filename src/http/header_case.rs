@@ -1,0 +1,160 @@
+//! Keeps the case of header names across the sidecar.
+//!
+//! hyper can do this, with a second header map for every message. Noting the lines as their bytes
+//! go by, and mending the lower-case head that hyper writes, costs a fraction of that.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use smallvec::SmallVec;
+
+use super::MAX_HEAD_BYTES;
+
+/// hyper refuses a head that has more.
+const MAX_BYTES: usize = MAX_HEAD_BYTES as usize;
+
+/// A head's field lines as they came, each ended by CRLF.
+#[derive(Debug, Clone, Default)]
+pub struct HeaderCase(Box<[u8]>);
+
+impl HeaderCase {
+    pub fn of_lines(lines: &[u8]) -> Self {
+        Self(lines.into())
+    }
+
+    /// Respells the names in header lines. Those that it does not know get Title-Case.
+    pub fn apply(&self, lines: &mut [u8]) {
+        // Most often nothing was removed or changed, so the lines start just as they came.
+        match lines.split_at_mut_checked(self.0.len()) {
+            Some((same, added)) if same.eq_ignore_ascii_case(&self.0) => {
+                same.copy_from_slice(&self.0);
+                respell_each(added, &[]);
+            }
+            _ => respell_each(lines, &self.0),
+        }
+    }
+
+    /// The same, for a head with its first line.
+    pub fn apply_to_head(&self, head: &mut [u8]) {
+        if let Some(end) = line_end(head) {
+            self.apply(&mut head[end + 1..]);
+        }
+    }
+}
+
+fn respell_each(mut lines: &mut [u8], mut known: &[u8]) {
+    let name_end = |line: &[u8]| line.iter().position(|&byte| byte == b':');
+    let mut unused: SmallVec<[&[u8]; 24]> = SmallVec::new();
+    while let Some(end) = line_end(known) {
+        unused.extend(name_end(&known[..end]).map(|colon| &known[..colon]));
+        known = &known[end + 1..];
+    }
+    unused.reverse();
+    while let Some(colon) = name_end(lines) {
+        let (name, rest) = lines.split_at_mut(colon);
+        match unused.iter().rposition(|known| known.eq_ignore_ascii_case(name)) {
+            Some(at) => name.copy_from_slice(unused.remove(at)),
+            None => to_title_case(name),
+        }
+        let next_line = line_end(rest).map_or(rest.len(), |end| end + 1);
+        lines = &mut rest[next_line..];
+    }
+}
+
+fn line_end(bytes: &[u8]) -> Option<usize> {
+    memchr::memchr(b'\n', bytes)
+}
+
+pub fn to_title_case(name: &mut [u8]) {
+    let mut previous = b'-';
+    for byte in name {
+        if std::mem::replace(&mut previous, *byte) == b'-' {
+            byte.make_ascii_uppercase();
+        }
+    }
+}
+
+/// Collects a spelling from the lines of a head.
+#[derive(Debug, Default)]
+pub struct CaseRecorder(Vec<u8>);
+
+impl CaseRecorder {
+    pub fn note(&mut self, line: &[u8]) {
+        if self.0.len() < MAX_BYTES && !line.is_empty() {
+            self.0.extend_from_slice(line);
+            self.0.extend_from_slice(b"\r\n");
+        }
+    }
+
+    /// Says whether the whole head was there.
+    pub fn note_head(&mut self, bytes: &[u8]) -> bool {
+        static BLANK_LINE: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\r\n\r\n"));
+        let bounds = line_end(bytes).zip(BLANK_LINE.find(bytes));
+        bounds
+            .inspect(|(first, last)| self.0.extend_from_slice(&bytes[first + 1..last + 2]))
+            .is_some()
+    }
+
+    pub fn take(&mut self) -> HeaderCase {
+        let header_case = HeaderCase::of_lines(&self.0);
+        self.0.clear();
+        self.0.shrink_to(2048);
+        header_case
+    }
+}
+
+/// Splits a stream of bytes into lines, wherever its reads happen to end.
+#[derive(Debug, Default)]
+pub struct LineSplitter {
+    partial: Vec<u8>,
+}
+
+impl LineSplitter {
+    pub fn is_mid_line(&self) -> bool {
+        !self.partial.is_empty()
+    }
+
+    /// Takes one line off `bytes`, without its line ending, or all of them if none ends there.
+    pub fn take<'a>(&mut self, bytes: &mut &'a [u8]) -> Option<std::borrow::Cow<'a, [u8]>> {
+        let end = line_end(bytes);
+        let line = &bytes[..end.unwrap_or(bytes.len())];
+        *bytes = end.map_or(&[], |end| &bytes[end + 1..]);
+        if end.is_some() && self.partial.is_empty() {
+            return Some(line.strip_suffix(b"\r").unwrap_or(line).into());
+        }
+        let room = MAX_BYTES - self.partial.len();
+        self.partial.extend_from_slice(&line[..line.len().min(room)]);
+        end?;
+        self.partial.pop_if(|last| *last == b'\r');
+        Some(std::mem::take(&mut self.partial).into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn respelled(received: &[&str], written: &str) -> String {
+        let mut notes = CaseRecorder::default();
+        for line in received {
+            notes.note(line.as_bytes());
+        }
+        let mut head = written.as_bytes().to_vec();
+        notes.take().apply_to_head(&mut head);
+        String::from_utf8(head).unwrap()
+    }
+
+    #[test]
+    fn each_line_gets_its_own_spelling_back_and_a_new_name_gets_title_case() {
+        let heard = ["ETag: 1", "x-a: 1", "Gone: 1", "X-A: 2"];
+        let written = "GET /a:b\r\netag: x:y\r\nx-a: 1\r\nx-a: 2\r\nnew-one: z\r\n\r\n";
+        let expected = "GET /a:b\r\nETag: x:y\r\nx-a: 1\r\nX-A: 2\r\nNew-One: z\r\n\r\n";
+        assert_eq!(respelled(&heard, written), expected);
+    }
+
+    #[test]
+    fn lines_that_were_only_added_to_keep_their_spelling_too() {
+        let written = "GET /\r\netag: A\r\nadded: b\r\n\r\n";
+        assert_eq!(respelled(&["ETag: A"], written), "GET /\r\nETag: A\r\nAdded: b\r\n\r\n");
+    }
+}

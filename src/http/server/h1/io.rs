@@ -1,0 +1,299 @@
+//! An HTTP/1 caller's socket, shared between hyper and the code that does what hyper cannot.
+
+use std::cell::RefCell;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use http::HeaderMap;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
+
+use super::framing::{Framing, Position};
+use super::upload::Uploads;
+use crate::http::Tunnel;
+use crate::http::fields::{self, LAST_CHUNK};
+use crate::http::header_case::HeaderCase;
+use crate::http::server::timeouts::Activity;
+use crate::net::outbox::{self, Deferred};
+use crate::net::{MAX_JOINED_BYTES, Stream};
+
+const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
+const MAX_OWN_BYTES: usize = 64 << 10;
+
+pub struct Http1Io {
+    /// Taken when hyper is done.
+    pub stream: Option<Stream>,
+    /// The connection's own task.
+    task: Waker,
+    pub framing: Framing,
+    pub requests: u64,
+    pub turn: ExchangePhase,
+    /// When the caller was last heard or, between requests, last answered.
+    pub since: Instant,
+    pub upload: ContinueState,
+    pub uploads: Uploads,
+    pub output: Output,
+    /// The far end to join the caller to, once the response is out.
+    pub tunnel: Option<Box<Tunnel>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ExchangePhase {
+    Idle,
+    Answering,
+    /// hyper has the whole response, and has yet to write all of it.
+    Flushing,
+}
+
+/// Whether a request's body may be asked for, which makes hyper send `100 Continue`.
+pub enum ContinueState {
+    Granted,
+    Awaited(Option<Waker>),
+    Withheld,
+}
+
+#[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
+pub struct Output {
+    /// The sidecar's own bytes, which go out before hyper's next ones.
+    pub own: BytesMut,
+    /// Whether the outbox is going to send `own`.
+    is_deferred: bool,
+    /// Set when hyper is about to write a response's head.
+    pub next_head: Option<PendingHead>,
+    /// Replaces hyper's last chunk.
+    ending: Option<BytesMut>,
+    /// Whether hyper may be partway through writing.
+    pub is_unflushed: bool,
+    /// Whether it is too late for a 1xx response.
+    pub has_final_head: bool,
+    pub writes: u64,
+    /// Counts the moments at which hyper had nothing left to write.
+    pub flushes: u64,
+    pub wake_on_flush: bool,
+    /// Whether hyper's bare answer to a request that it could not parse was held back.
+    pub owes_refusal: bool,
+    /// Whether the end of the response is the end of the connection.
+    pub ends_by_closing: bool,
+}
+
+/// What goes out in place of the head that hyper writes.
+pub enum PendingHead {
+    Respelled(HeaderCase),
+    /// One that is already at the end of `Output::own`.
+    Ready,
+}
+
+impl Http1Io {
+    pub fn new(stream: Stream, task: Waker) -> Self {
+        Self {
+            task,
+            stream: Some(stream),
+            framing: Framing::default(),
+            requests: 0,
+            turn: ExchangePhase::Idle,
+            since: Instant::now(),
+            upload: ContinueState::Granted,
+            uploads: Uploads::default(),
+            output: Output::default(),
+            tunnel: None,
+        }
+    }
+
+    pub fn activity(&self, for_head: Option<Duration>) -> Activity {
+        match (self.turn, self.framing.position()) {
+            _ if !self.output.own.is_empty() && !self.output.is_deferred => Activity::Busy,
+            (ExchangePhase::Idle, Position::Between) => Activity::Idle { since: self.since },
+            (ExchangePhase::Idle, Position::InHead) => {
+                Activity::ReceivingHead { until: for_head.map(|limit| self.since + limit) }
+            }
+            _ => Activity::Busy,
+        }
+    }
+
+    pub fn awaits_permission(&self) -> bool {
+        matches!(self.upload, ContinueState::Awaited(_))
+    }
+
+    pub fn decide_upload(&mut self, decision: ContinueState) {
+        if let ContinueState::Awaited(reader) = &mut self.upload {
+            reader.take().into_iter().for_each(Waker::wake);
+            self.upload = decision;
+        }
+    }
+
+    /// Ready when hyper has nothing left to write, so that a head would start its next write.
+    pub fn poll_flushed(&mut self) -> Poll<()> {
+        self.output.wake_on_flush = self.output.is_unflushed;
+        if self.output.is_unflushed { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    /// Sends a 1xx response, unless that would land inside other output.
+    pub fn send_interim(&mut self, head: &[u8]) {
+        if !(self.output.has_final_head || self.output.is_unflushed)
+            && self.output.own.len() < MAX_OWN_BYTES
+        {
+            self.output.own.extend_from_slice(head);
+        }
+    }
+
+    /// hyper would send trailers only if the request had `TE: trailers` and the response had
+    /// announced them. Call this when hyper has nothing left to write but the last chunk.
+    pub fn end_with(&mut self, trailers: HeaderMap) {
+        self.output.ending = Some(fields::last_chunk_with(trailers));
+    }
+
+    fn stream(&mut self) -> io::Result<Pin<&mut Stream>> {
+        self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    /// Takes over hyper's head, so that it goes in one write with the start of the body.
+    fn write_head(
+        &mut self,
+        cx: &mut Context<'_>,
+        head: PendingHead,
+        slices: &[IoSlice<'_>],
+    ) -> io::Result<usize> {
+        let Some((hypers, body)) = slices.split_first() else { return Ok(0) };
+        let own = &mut self.output.own;
+        if let PendingHead::Respelled(header_case) = head {
+            // hyper may have put its `100 Continue` in front at the last moment.
+            let start = own.len() + if hypers.starts_with(CONTINUE) { CONTINUE.len() } else { 0 };
+            own.extend_from_slice(hypers);
+            header_case.apply_to_head(&mut own[start..]);
+        }
+        let body_bytes: usize = body.iter().map(|slice| slice.len()).sum();
+        if own.len() + body_bytes <= MAX_JOINED_BYTES {
+            for slice in body {
+                own.extend_from_slice(slice);
+            }
+            self.output.is_deferred = true;
+            return Ok(hypers.len() + body_bytes);
+        }
+        let stream = self.stream.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let written = match stream.poll_write_after(cx, own, body)? {
+            Poll::Ready(written) => written,
+            Poll::Pending => 0,
+        };
+        let of_own = written.min(own.len());
+        own.advance(of_own);
+        Ok(hypers.len() + written - of_own)
+    }
+
+    fn poll_write_own(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.output.own.is_empty() {
+            let stream = self.stream.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+            match ready!(Pin::new(stream).poll_write(cx, &self.output.own))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.output.own.advance(written),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Deferred for RefCell<Http1Io> {
+    fn send_now(&self) {
+        let wire = &mut *self.borrow_mut();
+        wire.output.is_deferred = false;
+        let task = std::mem::replace(&mut wire.task, Waker::noop().clone());
+        if !matches!(wire.poll_write_own(&mut Context::from_waker(&task)), Poll::Ready(Ok(()))) {
+            task.wake_by_ref();
+        }
+        wire.task = task;
+    }
+}
+
+/// hyper's handle on the wire.
+pub struct HyperIo(pub Rc<RefCell<Http1Io>>);
+
+impl AsyncRead for HyperIo {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let wire = &mut *self.0.borrow_mut();
+        let start = buffer.filled().len();
+        ready!(wire.stream()?.poll_read(cx, buffer))?;
+        let before = wire.framing.position();
+        wire.framing.feed(&buffer.filled()[start..]);
+        // A head's time runs from its first byte, and a whole request gets its time when served.
+        match (before, wire.framing.position()) {
+            (Position::InHead, _) | (Position::Between, Position::Between) => {}
+            _ => wire.since = Instant::now(),
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for HyperIo {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let wire = &mut *self.0.borrow_mut();
+        wire.output.is_unflushed = true;
+        wire.output.writes += 1;
+        if let Some(head) = wire.output.next_head.take() {
+            let was_deferred = wire.output.is_deferred;
+            let taken = wire.write_head(cx, head, slices);
+            if wire.output.is_deferred && !was_deferred {
+                outbox::defer(self.0.clone());
+            }
+            return Poll::Ready(taken);
+        }
+        if let [only] = slices {
+            if wire.turn == ExchangePhase::Idle && only.starts_with(b"HTTP/1.1 4") {
+                wire.output.owes_refusal = true;
+                return Poll::Ready(Ok(only.len()));
+            }
+            if let Some(ending) = wire.output.ending.take_if(|_| **only == *LAST_CHUNK) {
+                wire.output.own.unsplit(ending);
+                return Poll::Ready(Ok(only.len()));
+            }
+        }
+        ready!(wire.poll_write_own(cx))?;
+        wire.stream()?.poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    /// hyper calls this at each turn of its loop, once its own buffer is empty.
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let wire = &mut *self.0.borrow_mut();
+        if !wire.output.is_deferred {
+            ready!(wire.poll_write_own(cx))?;
+        }
+        wire.output.is_unflushed = false;
+        wire.output.flushes += 1;
+        if std::mem::take(&mut wire.output.wake_on_flush) {
+            cx.waker().wake_by_ref();
+        }
+        if wire.turn == ExchangePhase::Flushing {
+            wire.turn = ExchangePhase::Idle;
+            wire.since = Instant::now();
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// The server closes the socket itself, after hyper is done.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,77 @@
+//! The body of an HTTP/1 response.
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Frame, SizeHint};
+
+use super::io::{ContinueState, ExchangePhase, Http1Io};
+use crate::http::{Body, BodyError};
+
+pub struct Http1Reply {
+    body: Body,
+    wire: Rc<RefCell<Http1Io>>,
+    /// An ending that waits until all before it is written, with the count of flushes so far.
+    held: Option<Box<(Result<HeaderMap, BodyError>, u64)>>,
+}
+
+impl Http1Reply {
+    pub fn new(body: Body, wire: Rc<RefCell<Http1Io>>) -> Self {
+        Self { body, wire, held: None }
+    }
+}
+
+impl http_body::Body for Http1Reply {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let this = &mut *self;
+        if this.held.is_none() {
+            let ending = match ready!(Pin::new(&mut this.body).poll_frame(cx)) {
+                None => return Poll::Ready(None),
+                Some(Ok(frame)) => match frame.into_trailers() {
+                    Ok(trailers) => Ok(trailers),
+                    Err(data) => return Poll::Ready(Some(Ok(data))),
+                },
+                // On an error hyper drops what it has buffered, the status line included.
+                Some(Err(error)) => Err(error),
+            };
+            this.held = Some(Box::new((ending, this.wire.borrow().output.flushes)));
+        }
+
+        let mut wire = this.wire.borrow_mut();
+        let Some(held) = this.held.take_if(|held| held.1 < wire.output.flushes) else {
+            wire.output.wake_on_flush = true;
+            return Poll::Pending;
+        };
+        let trailers = held.0?;
+        if !wire.output.ends_by_closing {
+            wire.end_with(trailers);
+        }
+        Poll::Ready(None)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.held.is_none() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for Http1Reply {
+    fn drop(&mut self) {
+        let mut wire = self.wire.borrow_mut();
+        wire.turn = ExchangePhase::Flushing;
+        wire.decide_upload(ContinueState::Withheld);
+    }
+}

@@ -1,0 +1,95 @@
+//! Sends a response that stays open for hours without hyper, whose buffers would stay with it.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use http::HeaderMap;
+use http::header::{CONNECTION, TRANSFER_ENCODING};
+use http_body_util::BodyExt;
+use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
+use tokio::time::{Instant, timeout};
+
+use super::HALF_CLOSE_WITHIN;
+use super::stored_head;
+use crate::http::{Body, Response, StoredResponse, Tunnel, fields};
+use crate::net::Stream;
+
+/// Marks a response of unknown length, with no trailers, that is worth its connection's end.
+#[derive(Clone, Copy)]
+pub struct LongLived;
+
+impl LongLived {
+    /// A client that takes nothing for this long is let go, with all that is held for it.
+    pub const PATIENCE: Duration = Duration::from_secs(30);
+}
+
+/// Writes the head to `output`, and leaves hyper an empty response.
+pub fn take_over(response: &mut Response, output: &mut BytesMut, asked: Instant) -> Tunnel {
+    let (mut head, body) = std::mem::take(response).into_parts();
+    head.headers.insert(TRANSFER_ENCODING, http::HeaderValue::from_static("chunked"));
+    head.headers.insert(CONNECTION, fields::CLOSE);
+    stored_head::write(
+        output,
+        &StoredResponse::as_spelled(head, b"", asked),
+        &HeaderMap::new(),
+        asked,
+    );
+    response.headers_mut().insert(CONNECTION, fields::CLOSE);
+    Tunnel::Served(Box::new(move |caller| Box::pin(serve(caller, body, asked))))
+}
+
+async fn serve(mut caller: Stream, body: Body, asked: Instant) {
+    caller.keep_little_unsent();
+    // A body that broke off lacks its last chunk, so an orderly close does not pass it for whole.
+    if send(&mut caller, body, asked).await.is_ok() {
+        Box::pin(caller.close_gently()).await;
+    }
+}
+
+async fn send(caller: &mut Stream, mut body: Body, asked: Instant) -> io::Result<()> {
+    let mut is_half_closed = false;
+    loop {
+        let frame = tokio::select! {
+            biased;
+            frame = body.frame() => frame,
+            ended = input_end(caller), if !is_half_closed => {
+                is_half_closed = ended.is_ok() && asked.elapsed() < HALF_CLOSE_WITHIN;
+                if !is_half_closed {
+                    return ended;
+                }
+                continue;
+            }
+        };
+        match frame.map(|frame| frame.map(|frame| frame.into_data().unwrap_or_default())) {
+            Some(Ok(data)) if data.is_empty() => {}
+            Some(Ok(data)) => {
+                let size = format!("{:X}\r\n", data.len());
+                write(caller, size.as_bytes().chain(data).chain(&b"\r\n"[..])).await?;
+            }
+            Some(Err(_)) => return Ok(()),
+            None => return write(caller, fields::LAST_CHUNK).await,
+        }
+    }
+}
+
+async fn write(caller: &mut Stream, mut bytes: impl Buf) -> io::Result<()> {
+    while bytes.has_remaining() {
+        if timeout(LongLived::PATIENCE, caller.write_buf(&mut bytes)).await?? == 0 {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+    }
+    Ok(())
+}
+
+async fn input_end(caller: &mut Stream) -> io::Result<()> {
+    let discard = |caller: &mut Stream, cx: &mut std::task::Context<'_>| {
+        let mut space = [0; 512];
+        let mut read = ReadBuf::new(&mut space);
+        Pin::new(caller).poll_read(cx, &mut read).map_ok(|()| read.filled().len())
+    };
+    while poll_fn(|cx| discard(caller, cx)).await? > 0 {}
+    Ok(())
+}

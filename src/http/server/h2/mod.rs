@@ -1,0 +1,240 @@
+//! Serves an HTTP/2 connection.
+
+mod send_timeout;
+mod write_buffer;
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use http::Method;
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::time::Instant;
+
+use self::write_buffer::WriteBuffer;
+use super::body_timeout::{self, BodyTimeout, TimedBody};
+use super::screen::screen;
+use super::{Handler, answer, timeouts};
+use crate::config::Patience;
+use crate::http::{
+    Body, BodyError, CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_STREAMS, Request,
+    StoredResponse, Tunnel,
+};
+use crate::net::{DrainPhase, Guard, IdleConnection, LazyTimer, Stream, tunnel};
+
+/// A caller that connects during a drain gets this long before GOAWAY, or it would only reconnect.
+const WELCOME: Duration = Duration::from_secs(1);
+
+/// When the last request came. Every stream holds a clone until its last byte is written.
+type InUse = Rc<Cell<Instant>>;
+
+pub async fn serve<H: Handler>(
+    mut stream: Stream,
+    handler: Rc<H>,
+    guard: &Guard,
+    mut timer: LazyTimer,
+) {
+    guard.describe("HTTP/2");
+    let (opened, patience) = (Instant::now(), handler.patience());
+    let welcome_until =
+        if guard.phase() == DrainPhase::Serving { opened } else { opened + WELCOME };
+    stream.wait_for_reader(patience.reader.0);
+    let socket = WriteBuffer::new(stream);
+    let in_use: InUse = Rc::new(Cell::new(opened));
+    {
+        let service = service_fn(|request| {
+            if body_timeout::is_rpc(&request) {
+                socket.wait_for_reader_without_limit();
+            }
+            // Boxed, or it would be copied several times on its way into a task.
+            Box::pin(exchange(Rc::clone(&handler), request, patience, Rc::clone(&in_use)))
+        });
+        let mut connection = pin!(
+            http2::Builder::new(send_timeout::StreamExecutor)
+                .max_concurrent_streams(MAX_STREAMS)
+                // With hyper's 20, callers that time out together would end the connection that they share.
+                .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+                .max_header_list_size(MAX_HEAD_BYTES)
+                .max_send_buf_size(MAX_BUFFER_BYTES as usize)
+                .initial_stream_window_size(MAX_BUFFER_BYTES)
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .serve_connection(TokioIo::new(socket.clone()), service)
+        );
+        // After GOAWAY: when to look next whether the connection has fallen idle.
+        let mut next_look = None;
+        let mut was_idle = false;
+        let mut idle_timer = IdleTimer { rest: None, next_look: opened };
+        poll_fn(|cx| {
+            loop {
+                let has_ended = connection.as_mut().poll(cx).is_ready();
+                let sent = socket.poll_send(cx);
+                if has_ended || matches!(sent, Poll::Ready(Err(_))) {
+                    return Poll::Ready(());
+                }
+                let phase = guard.phase();
+                let deadline = match (next_look, phase) {
+                    (None, DrainPhase::Serving) => {
+                        ready!(idle_timer.poll_over(cx, &in_use, &mut timer));
+                        opened
+                    }
+                    (None, _) => welcome_until,
+                    (Some(next_look), _) => next_look,
+                };
+                ready!(timer.poll(cx, Some(deadline)));
+                let now = Instant::now();
+                let is_idle = Rc::strong_count(&in_use) == 1
+                    && sent.is_ready()
+                    && now > in_use.get() + timeouts::IDLE_WHEN_CLOSING;
+                if next_look.is_none() {
+                    idle_timer.rest = None;
+                    connection.as_mut().graceful_shutdown();
+                } else if is_idle && was_idle && phase != DrainPhase::Leaving {
+                    // hyper waits for the caller to answer a ping, and an idle one may not read.
+                    return Poll::Ready(());
+                }
+                was_idle = is_idle;
+                next_look = Some(now + timeouts::IDLE_WHEN_CLOSING);
+            }
+        })
+        .await;
+    }
+    if let Some(stream) = socket.take_back() {
+        stream.close_gently().await;
+    }
+}
+
+/// The time between a connection's requests.
+struct IdleTimer {
+    /// With the time of the last request before it.
+    rest: Option<(IdleConnection, Instant)>,
+    next_look: Instant,
+}
+
+impl IdleTimer {
+    /// Ready when the connection has been idle for too long, or its file is needed.
+    fn poll_over(
+        &mut self,
+        cx: &mut Context<'_>,
+        in_use: &InUse,
+        timer: &mut LazyTimer,
+    ) -> Poll<()> {
+        let last = in_use.get();
+        self.rest.take_if(|(_, before)| *before != last);
+        while self.rest.is_none() {
+            ready!(timer.poll(cx, Some(self.next_look.max(last + timeouts::REST_AFTER))));
+            self.next_look = Instant::now() + timeouts::REST_AFTER;
+            if Rc::strong_count(in_use) == 1 {
+                self.rest = Some((IdleConnection::since(last, cx.waker()), last));
+            }
+        }
+        if self.rest.as_ref().is_some_and(|(rest, _)| rest.is_dismissed()) {
+            return Poll::Ready(());
+        }
+        timer.poll(cx, Some(last + timeouts::IDLE))
+    }
+}
+
+async fn exchange<H: Handler>(
+    handler: Rc<H>,
+    request: http::Request<Incoming>,
+    patience: Patience,
+    in_use: InUse,
+) -> Result<http::Response<Http2Reply>, Infallible> {
+    let now = Instant::now();
+    in_use.set(now);
+    let body_timeout = BodyTimeout::of(&request, patience.body);
+    let for_reader = patience.reader.0.filter(|_| !body_timeout::is_rpc(&request));
+    let mut request = Request::new(request.map(|incoming| match body_timeout.clone() {
+        None => Body::Incoming(incoming),
+        body_timeout => Body::wrap(TimedBody { incoming, body_timeout }),
+    }));
+    let dialect = request.hints().dialect;
+    let is_head = request.method() == Method::HEAD;
+    let caller_end =
+        (request.method() == Method::CONNECT).then(|| hyper::upgrade::on(&mut *request));
+    let outcome = match screen(&mut request) {
+        Ok(_) => {
+            answer::of(&*handler, pin!(Rc::clone(&handler).handle(request, now)), body_timeout)
+                .await
+        }
+        Err(problem) => Err(problem),
+    };
+    let mut response = outcome.unwrap_or_else(|problem| {
+        handler.refused(&problem);
+        problem.respond(dialect)
+    });
+    StoredResponse::unpack(&mut response);
+    if is_head {
+        *response.body_mut() = Body::Empty;
+    }
+    let far_end = response.body_mut().take_tunnel().map(|far_end| *far_end);
+    if let Some((caller_end, Tunnel::Bytes(mut far_end))) = caller_end.zip(far_end) {
+        let in_use = Rc::clone(&in_use);
+        tokio::task::spawn_local(async move {
+            let Ok(caller_end) = caller_end.await else { return };
+            if tunnel::relay(&mut TokioIo::new(caller_end), &mut far_end).await.is_err() {
+                far_end.reset_on_drop(true);
+            }
+            drop(in_use);
+        });
+    }
+    Ok(response.map(|body| Http2Reply { body, in_use, for_reader }))
+}
+
+struct Http2Reply {
+    body: Body,
+    in_use: InUse,
+    for_reader: Option<Duration>,
+}
+
+impl http_body::Body for Http2Reply {
+    type Data = Unsent;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<http_body::Frame<Unsent>, Self::Error>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(cx);
+        send_timeout::allow(self.for_reader.filter(|_| frame.is_ready()));
+        frame.map_ok(|frame| {
+            frame.map_data(|bytes| Unsent { bytes, _in_use: Rc::clone(&self.in_use) })
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> http_body::SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// Response bytes, which may wait for the caller's window after their stream's task has ended.
+struct Unsent {
+    bytes: Bytes,
+    _in_use: InUse,
+}
+
+impl Buf for Unsent {
+    fn remaining(&self) -> usize {
+        self.bytes.remaining()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.bytes.chunk()
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}

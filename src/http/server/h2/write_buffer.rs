@@ -1,0 +1,163 @@
+//! A socket, lent to hyper's HTTP/2, which would not give it back to be closed gently.
+//!
+//! hyper writes each frame of data by itself. Here small ones are gathered, so that all the
+//! answers of one turn cost one system call and one packet.
+
+use std::cell::RefCell;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::net::Stream;
+
+const MAX_GATHERED_BYTES: usize = 32 << 10;
+/// A larger write costs more to copy than to send.
+const MAX_SMALL_BYTES: usize = 8 << 10;
+
+#[derive(Clone)]
+pub struct WriteBuffer(Rc<RefCell<BufferedSocket>>);
+
+struct BufferedSocket {
+    stream: Stream,
+    gathered: Vec<u8>,
+}
+
+impl WriteBuffer {
+    pub fn new(stream: Stream) -> Self {
+        Self(Rc::new(RefCell::new(BufferedSocket { stream, gathered: Vec::new() })))
+    }
+
+    /// The owner must call this after each poll of the borrower, whose flushes do nothing.
+    pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.borrow_mut().poll_send(cx)
+    }
+
+    pub fn wait_for_reader_without_limit(&self) {
+        self.0.borrow_mut().stream.wait_for_reader(None);
+    }
+
+    pub fn take_back(self) -> Option<Stream> {
+        Rc::into_inner(self.0).map(|socket| socket.into_inner().stream)
+    }
+}
+
+impl BufferedSocket {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.gathered.is_empty() {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.gathered))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => drop(self.gathered.drain(..written)),
+            }
+        }
+        // An idle connection keeps no buffer.
+        self.gathered = Vec::new();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncRead for WriteBuffer {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0.borrow_mut().stream).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for WriteBuffer {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let mut socket = self.0.borrow_mut();
+        let size = slices.iter().map(|slice| slice.len()).sum();
+        if size > MAX_SMALL_BYTES || socket.gathered.len() + size > MAX_GATHERED_BYTES {
+            ready!(socket.poll_send(cx))?;
+        }
+        if size > MAX_SMALL_BYTES {
+            return Pin::new(&mut socket.stream).poll_write_vectored(cx, slices);
+        }
+        if socket.gathered.is_empty() {
+            socket.gathered.reserve_exact(MAX_GATHERED_BYTES);
+        }
+        for slice in slices {
+            socket.gathered.extend_from_slice(slice);
+        }
+        Poll::Ready(Ok(size))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_send(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixStream;
+
+    use super::*;
+
+    fn pair() -> (WriteBuffer, UnixStream) {
+        let (near, far) = UnixStream::pair().unwrap();
+        (WriteBuffer::new(Stream::unix(near)), far)
+    }
+
+    #[tokio::test]
+    async fn small_writes_wait_for_the_owner_and_leave_together() {
+        let (mut buffer, mut far) = pair();
+        for frame in ["one ", "two"] {
+            buffer.write_all(frame.as_bytes()).await.unwrap();
+            buffer.flush().await.unwrap();
+        }
+        let mut heard = Vec::new();
+        tokio::task::yield_now().await;
+        assert!(far.read_buf(&mut heard).now_or_never().is_none());
+        poll_fn(|cx| buffer.poll_send(cx)).await.unwrap();
+        far.read_buf(&mut heard).await.unwrap();
+        assert_eq!(heard, b"one two");
+    }
+
+    #[tokio::test]
+    async fn writes_of_any_size_arrive_in_order_through_a_full_socket() {
+        let (mut buffer, mut far) = pair();
+        let sizes = [1, MAX_SMALL_BYTES, 900, MAX_SMALL_BYTES + 1, 7000, 7000, 7000, 7000, 7000];
+        let frames: Vec<_> =
+            (0..=u8::MAX).zip(sizes.iter().cycle()).map(|(byte, &size)| vec![byte; size]).collect();
+        let write = async {
+            for frame in &frames {
+                buffer.write_all(frame).await.unwrap();
+                assert!(buffer.0.borrow().gathered.len() <= MAX_GATHERED_BYTES);
+            }
+            buffer.shutdown().await.unwrap();
+            drop(buffer);
+        };
+        let mut heard = Vec::new();
+        tokio::join!(write, far.read_to_end(&mut heard)).1.unwrap();
+        assert!(heard == frames.concat());
+    }
+}
