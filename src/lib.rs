@@ -25,6 +25,7 @@ mod context;
 mod deny;
 mod events;
 mod limit;
+mod reads;
 mod shed;
 mod survey;
 mod upstream;

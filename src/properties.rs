@@ -3,11 +3,13 @@
 type Check = fn(&[u8]);
 
 /// Each has a fuzz target, and a directory in `fuzz/seeds`, of its name.
-pub const ALL: [(&str, Check); 10] = [
+pub const ALL: [(&str, Check); 12] = [
     ("bulk_answer", crate::batch::properties::bulk_answer),
     ("cache_control", crate::http::properties::cache_control),
     ("config", crate::config::properties::config),
     ("context_header", crate::context::properties::context_header),
+    ("graphql_document", crate::reads::properties::graphql_document),
+    ("grpc_message", crate::reads::properties::grpc_message),
     ("route_pattern", crate::config::properties::route_pattern),
     ("socketio", crate::events::properties::socketio),
     ("sse", crate::events::properties::sse),

@@ -78,6 +78,7 @@ impl BatchPlan {
     pub fn lookup(&self, request: &Request) -> Option<BatchLookup> {
         let is_conditional = |name| matches!(name, &IF_NONE_MATCH | &IF_MODIFIED_SINCE);
         if request.uri().query().is_some()
+            || *request.content() != crate::http::Content::Unread
             || ReuseMode::of(request) == ReuseMode::Bypass
             || request.headers().keys().any(is_conditional)
         {

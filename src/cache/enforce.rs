@@ -57,7 +57,9 @@ impl CacheLookup {
         if let Some(fetch) = refresh {
             policy.refreshes.inc();
             request.set_span(None);
-            *request.method_mut() = Method::GET;
+            if request.method() == Method::HEAD {
+                *request.method_mut() = Method::GET;
+            }
             if entry.stored.status != StatusCode::PARTIAL_CONTENT {
                 fields::remove_where(request.headers_mut(), |name| {
                     matches!(*name, RANGE | IF_RANGE)

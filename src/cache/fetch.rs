@@ -18,7 +18,10 @@ use super::rules::{self, OriginExchange, Reuse};
 use super::status::Fetched;
 use super::store::Found;
 use super::{CachePolicy, revalidate};
-use crate::http::{Body, BodyError, Digest, Key, Problem, Request, Response, Stage};
+use crate::http::reuse::Unshareable;
+use crate::http::{
+    Body, BodyError, Content, Digest, Key, Problem, Request, Response, Stage, fields, timeouts,
+};
 
 /// A body that takes longer streams to its first caller while it is collected.
 const HOLD_CALLER: Duration = Duration::from_millis(50);
@@ -55,6 +58,10 @@ impl Fetch {
         next: impl Stage,
     ) -> oneshot::Receiver<(Fetched, Delivery)> {
         request.detach();
+        // Those who join may have more time than the first caller, whose client keeps its own.
+        if self.leader.is_some() && request.is_grpc() {
+            fields::set(request.headers_mut(), timeouts::GRPC_TIMEOUT, None);
+        }
         let (caller, delivery) = FirstCaller::new();
         tokio::task::spawn_local(self.run(request, next, caller));
         delivery
@@ -67,8 +74,10 @@ impl Fetch {
         mut caller: FirstCaller,
     ) {
         let (sent, asked) = (Instant::now(), request.headers().clone());
+        // On a POST, a condition asks for a 412 and not a 304.
+        let may_validate = !self.policy.is_batched && *request.content() == Content::Unread;
         let to_validate = match &self.found {
-            Found::Entry(entry) if entry.lifetime.has_validator && !self.policy.is_batched => {
+            Found::Entry(entry) if entry.lifetime.has_validator && may_validate => {
                 Some(Arc::clone(&entry.stored))
             }
             _ => None,
@@ -121,7 +130,8 @@ impl Fetch {
         if status.is_client_error() {
             self.retire_found(status);
         }
-        let fits = body.size_hint().lower() <= self.policy.cache.max_entry as u64;
+        let fits = body.size_hint().lower() <= self.policy.cache.max_entry as u64
+            && head.extensions.get::<Unshareable>().is_none();
         let reuse = exchange.reuse(&self.policy.config).filter(|_| fits);
         if reuse.is_none() {
             self.give_up_sharing(status);

@@ -2,12 +2,13 @@
 
 use http::Method;
 use http::header::{
-    CACHE_CONTROL, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_UNMODIFIED_SINCE, PRAGMA, RANGE,
+    ACCEPT_ENCODING, CACHE_CONTROL, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH,
+    IF_UNMODIFIED_SINCE, PRAGMA, RANGE,
 };
 
 use super::status::Forward;
 use crate::http::directives::Directives;
-use crate::http::{Request, RequestClass, fields};
+use crate::http::{Content, Request, coding, fields};
 
 #[derive(Debug, Default)]
 pub struct CacheRequest {
@@ -20,14 +21,19 @@ pub struct CacheRequest {
 impl CacheRequest {
     /// Fails, with the reason, for a request that only the origin can answer.
     pub fn of(request: &Request) -> Result<Self, Forward> {
-        if !matches!(*request.method(), Method::GET | Method::HEAD) {
-            return Err(Forward::Method);
+        if !request.is_shareable() {
+            let is_get = matches!(*request.method(), Method::GET | Method::HEAD);
+            let is_by_method = !is_get && *request.content() == Content::Unread;
+            return Err(if is_by_method { Forward::Method } else { Forward::Request });
         }
         let headers = request.headers();
         let mut wants = Self::default();
         for name in headers.keys() {
             match *name {
                 IF_MATCH | IF_UNMODIFIED_SINCE => return Err(Forward::Request),
+                ACCEPT_ENCODING if coding::refuses_identity(headers) => {
+                    return Err(Forward::Request);
+                }
                 IF_NONE_MATCH | IF_MODIFIED_SINCE => wants.is_conditional = true,
                 RANGE => wants.has_range = request.method() == Method::GET,
                 CACHE_CONTROL => wants.directives = Some(Directives::of(headers).into()),
@@ -41,10 +47,7 @@ impl CacheRequest {
                 _ => {}
             }
         }
-        if !request.body().is_empty()
-            || request.class() != RequestClass::Read
-            || wants.says(|said| said.no_store)
-        {
+        if wants.says(|said| said.no_store) {
             return Err(Forward::Request);
         }
         Ok(wants)

@@ -151,21 +151,18 @@ impl OriginExchange<'_> {
         (lines > 0).then(|| left.unwrap_or_default().min(FOR_EVER))
     }
 
-    /// RFC 9111 section 4.2.3. An `Age` that is not one number leaves the age unknown, so stale.
+    /// RFC 9111 section 4.2.3.
     fn initial_age(&self, date: SystemTime) -> Duration {
-        let stated = match self.response.get_all(AGE).iter().count() {
-            0 => Duration::ZERO,
-            1 => stated_age(self.response).unwrap_or(2 * FOR_EVER),
-            _ => 2 * FOR_EVER,
-        };
+        let stated = stated_age(self.response).unwrap_or_default();
         // `Date` is rounded down to a second, which is not age.
         let apparent = self.clock.duration_since(date).unwrap_or_default().as_secs();
         Duration::from_secs(apparent).max(stated + (self.received - self.sent))
     }
 }
 
+/// RFC 9111 section 5.1: the first member counts, and an invalid one is ignored.
 pub fn stated_age(response: &HeaderMap) -> Option<Duration> {
-    directives::seconds(response.get(AGE)?.as_bytes())
+    directives::seconds(fields::members(response, &AGE).next()?)
 }
 
 fn window(configured: Option<HumanDuration>) -> Option<Duration> {

@@ -1,5 +1,7 @@
 //! Settings that are valid, and probably do not do what was meant.
 
+use http::Method;
+
 use super::{Config, Route, Share};
 
 /// Not errors, because one file of services may be shared by sidecars that differ in `caller`.
@@ -21,8 +23,50 @@ pub fn warnings(config: &Config) -> Vec<String> {
         let routes = service.routes.as_ref().or(config.service_defaults.routes.as_ref());
         routes.into_iter().flat_map(|routes| routes.iter()).map(move |route| (name, route))
     });
-    let of_routes = routes.filter_map(|(name, route)| of_route(name, route));
+    let of_routes = routes.flat_map(|(name, route)| {
+        let place = format!("on `{}` of `{name}`", route.label());
+        let idle = without_effect(route, |share| lacks_source(share).is_some());
+        of_route(name, route)
+            .into_iter()
+            .chain(idle.map(move |(key, why)| format!("`{key}` {place} {why}")))
+    });
     of_routes
         .chain(config.telemetry.ignored_variables.iter().chain(&config.warnings).cloned())
         .collect()
+}
+
+/// A route's keys that do less than they seem to, each with the reason.
+fn without_effect<F: Fn(Share) -> bool>(
+    route: &Route,
+    lacks_source: F,
+) -> impl Iterator<Item = (&'static str, &'static str)> + use<F> {
+    const NO_EXACT_KEY: &str = "has no effect, because nothing there is shared by `exact`";
+    let is_exact = |share| share == Share::Exact || lacks_source(share);
+    let has_exact_key = ((route.cache.is_some() || route.batch.is_some()) && is_exact(route.share))
+        || route.propagate.as_ref().is_some_and(|own| is_exact(own.share.unwrap_or(route.share)));
+    let reads_bodies = route.graphql.is_some()
+        || (route.keeps_answers() && (route.shares_posts() || route.shares_safe_bodies()));
+    let has_operations = route.graphql.as_ref().is_some_and(|own| own.operations.is_some());
+    let leaves_posts = route.read_only && route.allows(&Method::POST) && !route.shares_posts();
+    [
+        (!route.ignore_headers.is_empty() && !has_exact_key, "ignore_headers", NO_EXACT_KEY),
+        (!route.ignore_cookies.is_empty() && !has_exact_key, "ignore_cookies", NO_EXACT_KEY),
+        (
+            route.max_body.is_some() && !reads_bodies,
+            "max_body",
+            "has no effect, because no request with a body is shared there",
+        ),
+        (
+            has_operations && !route.keeps_answers(),
+            "operations",
+            "has no effect without `cache` or `propagate`",
+        ),
+        (
+            leaves_posts && route.keeps_answers(),
+            "read_only",
+            "shares no POST; to share them, give them a route that matches nothing but POST",
+        ),
+    ]
+    .into_iter()
+    .filter_map(|(is_idle, key, why)| is_idle.then_some((key, why)))
 }

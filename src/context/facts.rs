@@ -52,7 +52,7 @@ impl FactPolicy {
         };
         Self {
             ttl: config.ttl.0,
-            sharing: Sharing::new(config.share.unwrap_or(route.share), &route.key_headers),
+            sharing: Sharing::new(config.share.unwrap_or(route.share), route),
             hits: count("hit"),
             misses: count("miss"),
             calls: Arc::clone(calls),
@@ -193,7 +193,10 @@ async fn whole_answer(
     asked: &HeaderMap,
     response: &mut Response,
 ) -> Result<Option<(Arc<StoredResponse>, Variant)>, Problem> {
-    if response.status() != StatusCode::OK || response.extensions().get::<reuse::Stale>().is_some()
+    let marks = response.extensions();
+    if response.status() != StatusCode::OK
+        || marks.get::<reuse::Stale>().is_some()
+        || marks.get::<reuse::Unshareable>().is_some()
     {
         return Ok(None);
     }

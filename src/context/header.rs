@@ -149,7 +149,10 @@ mod tests {
         let mut lookup = Request::new(lookup.body(Body::Empty).unwrap());
         let route = Route { service: "customers".into(), ..Route::default() };
         lookup.set_route(&Arc::new(route), Destination::Endpoints);
-        assert_eq!(fact.key, Sharing::new(Share::Exact, &[]).key(&lookup).digest);
+        assert_eq!(
+            fact.key,
+            Sharing::new(Share::Exact, &crate::config::Route::default()).key(&lookup).digest
+        );
         assert_eq!(fact.answer.body, r#"{"id":42}"#);
     }
 }

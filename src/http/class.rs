@@ -90,9 +90,9 @@ impl ResponseClass {
         let dialect = Dialect::of(response.headers());
         response.body_mut().on_end(move |end| {
             ended(match (dialect, &end) {
-                (Dialect::Http, _) => Self::Success,
+                (Dialect::Http, BodyEnd::Complete(_)) => Self::Success,
                 (Dialect::Grpc, BodyEnd::Complete(_)) => Self::of_grpc(Code::of_end(&end)),
-                (Dialect::Grpc, BodyEnd::Failed(_) | BodyEnd::Dropped) => Self::Unknown,
+                (_, BodyEnd::Failed(_) | BodyEnd::Dropped) => Self::Unknown,
             });
         });
     }

@@ -40,8 +40,11 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream")
 }
 
+/// RFC 9111 section 4.2 asks a cache to read dates in any case.
 pub fn date(headers: &HeaderMap, name: &HeaderName) -> Option<SystemTime> {
-    httpdate::parse_http_date(headers.get(name)?.to_str().ok()?).ok()
+    let mut text = headers.get(name)?.to_str().ok()?.to_ascii_lowercase().into_bytes();
+    text.split_mut(|&byte| byte == b' ').for_each(to_title_case);
+    httpdate::parse_http_date(&str::from_utf8(&text).ok()?.replace("Gmt", "GMT")).ok()
 }
 
 /// Removes fields and keeps the order of the rest, which `HeaderMap::remove` does not.

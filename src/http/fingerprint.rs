@@ -4,10 +4,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use http_body::{Frame, SizeHint};
 
-use super::{Body, BodyError, Outcome, Response, ResponseClass, StoredResponse};
+use super::grpc::{self, GrpcMessage};
+use super::{
+    Body, BodyError, Dialect, Outcome, Response, ResponseClass, StoredResponse, coding, protobuf,
+};
 
 /// Of an answer's status and body.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,7 +20,22 @@ impl Fingerprint {
     /// `None` unless the response is a stored one.
     pub fn of(response: &Response) -> Option<Self> {
         let Body::Stored(stored) = response.body() else { return None };
-        Some(Self::from(hasher(stored.status).update(&stored.body)))
+        Some(Self::of_whole(stored.status, &stored.headers(), &stored.body))
+    }
+
+    fn of_whole(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
+        let of_message = || {
+            let message =
+                GrpcMessage::only(body).filter(|_| Dialect::of(headers) == Dialect::Grpc)?;
+            Some(if message.is_compressed {
+                let used = headers.get(grpc::ENCODING)?.as_bytes();
+                protobuf::digest(&coding::decode(used, message.bytes)?)
+            } else {
+                protobuf::digest(message.bytes)
+            })
+        };
+        let digest = of_message().map(u64::to_be_bytes);
+        Self::from(hasher(status).update(digest.as_ref().map_or(body, |digest| digest)))
     }
 
     /// As `take`, with `None` for a failure or a 304, which do not tell what the answer is.
@@ -41,6 +59,9 @@ impl Fingerprint {
         let hasher = hasher(response.status());
         match response.body() {
             Body::Tunnel(_) => ended(None),
+            Body::Whole(body) if body.len() <= max_bytes => {
+                ended(Some(Self::of_whole(response.status(), response.headers(), body)));
+            }
             body if body.is_empty() => ended(Some(Self::from(&hasher))),
             _ => {
                 let body = std::mem::take(response.body_mut());

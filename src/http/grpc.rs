@@ -1,11 +1,14 @@
-//! What the sidecar reads of gRPC: its status codes.
+//! What the sidecar reads of gRPC: its status codes, and how it frames a message.
 
 use h2::Reason;
 use http::{HeaderMap, HeaderName, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use tokio::time::Instant;
 
-use super::{BodyEnd, BodyError, Response, h2_cause};
+use super::{BodyEnd, BodyError, Request, Response, h2_cause, timeouts};
 
+pub const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+pub const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
 const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 /// What is percent-encoded in a status's message, besides all that is not ASCII.
@@ -71,6 +74,16 @@ impl Code {
         }
     }
 
+    /// As `of_end`. A client enforces its deadline by hanging up, which is then no mere cancellation.
+    pub fn of_end_by(end: &BodyEnd<'_>, due: Option<Instant>) -> Self {
+        match Self::of_end(end) {
+            Self::Cancelled if due.is_some_and(|due| due <= Instant::now()) => {
+                Self::DeadlineExceeded
+            }
+            code => code,
+        }
+    }
+
     /// As gRPC's protocol over HTTP/2 maps the code of an `RST_STREAM`.
     pub fn of_reset(reason: Reason) -> Self {
         match reason {
@@ -93,6 +106,38 @@ impl Code {
             _ => Self::Unknown,
         }
     }
+}
+
+/// The first message of a body.
+pub struct GrpcMessage<'a> {
+    pub is_compressed: bool,
+    pub bytes: &'a [u8],
+    /// What follows it.
+    pub rest: &'a [u8],
+}
+
+impl<'a> GrpcMessage<'a> {
+    /// `None` if it is not all there, or is broken.
+    pub fn first(body: &'a [u8]) -> Option<Self> {
+        let (&[flag @ (0 | 1), length @ ..], body) = body.split_first_chunk::<5>()? else {
+            return None;
+        };
+        let (bytes, rest) = body.split_at_checked(u32::from_be_bytes(length).try_into().ok()?)?;
+        Some(Self { is_compressed: flag == 1, bytes, rest })
+    }
+
+    /// `None` unless the body is exactly one message.
+    pub fn only(body: &'a [u8]) -> Option<Self> {
+        Self::first(body).filter(|message| message.rest.is_empty())
+    }
+}
+
+/// From when a hang-up means that the deadline has passed. It is a tenth early, since the client
+/// started its clock first, and rounds its timeout up. A `stream` route's calls may last that long.
+pub fn due(request: &Request) -> Option<Instant> {
+    let has_deadline = request.is_grpc() && !request.route().is_stream;
+    let left = has_deadline.then(|| timeouts::time_left(request.headers()))??;
+    Some(request.now() + left.mul_f64(0.9))
 }
 
 pub fn set_status(fields: &mut HeaderMap, code: Code, message: &str) {

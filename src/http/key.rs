@@ -3,13 +3,14 @@
 use std::hash::{Hash, Hasher};
 
 use http::header::{
-    ACCEPT_ENCODING, ACCEPT_LANGUAGE, AUTHORIZATION, CONTENT_ENCODING, COOKIE, VARY,
+    ACCEPT_ENCODING, ACCEPT_LANGUAGE, AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, COOKIE, VARY,
 };
 use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
-use super::{Request, fields};
+use super::incidental::Ignored;
+use super::{Content, Request, coding, fields, grpc};
 use crate::config::{self, Share};
 use crate::route::Address;
 
@@ -34,11 +35,19 @@ pub struct Origin<'a> {
 pub struct Sharing {
     share: Share,
     key_headers: Vec<HeaderName>,
+    ignored: Ignored,
 }
 
 impl Sharing {
-    pub fn new(share: Share, key_headers: &[config::FieldName]) -> Self {
-        Self { share, key_headers: key_headers.iter().map(|name| name.0.clone()).collect() }
+    pub fn new(share: Share, route: &config::Route) -> Self {
+        Self {
+            share,
+            key_headers: route.key_headers.iter().map(|name| name.0.clone()).collect(),
+            ignored: Ignored {
+                headers: route.ignore_headers.to_vec(),
+                cookies: route.ignore_cookies.to_vec(),
+            },
+        }
     }
 
     pub fn key(&self, request: &Request) -> Key {
@@ -53,6 +62,10 @@ impl Sharing {
         input.push(origin.address.map(Address::to_string).unwrap_or_default().as_bytes());
         input.push(target.as_bytes());
         input.push_named(&self.key_headers, headers);
+        if let Content::Keyed(digest) = request.content() {
+            input.push(b"b");
+            input.push(&digest.0);
+        }
         let is_private = match (self.share, &caller.customer, &caller.user) {
             (Share::Everyone, ..) => {
                 input.push(b"*");
@@ -73,7 +86,7 @@ impl Sharing {
                 input.push(b"x");
                 // HTTP/2's Host.
                 input.push(request.uri().authority().map_or("", Authority::as_str).as_bytes());
-                input.push_all_that_count(headers);
+                input.push_all_that_count(headers, &self.ignored);
                 true
             }
         };
@@ -81,44 +94,8 @@ impl Sharing {
     }
 }
 
-/// Headers that never change an answer, so that `share: exact` leaves them out.
-pub fn is_incidental(name: &str) -> bool {
-    matches!(
-        name,
-        "b3" | "cache-control"
-            | "connection"
-            | "grpc-timeout"
-            | "grpc-trace-bin"
-            | "if-match"
-            | "if-modified-since"
-            | "if-none-match"
-            | "if-range"
-            | "if-unmodified-since"
-            | "nearside-loop"
-            | "pragma"
-            | "range"
-            | "request-id"
-            | "sentry-trace"
-            | "te"
-            | "traceparent"
-            | "tracestate"
-            | "uber-trace-id"
-            | "user-agent"
-            | "x-amzn-trace-id"
-            | "x-b3-flags"
-            | "x-b3-parentspanid"
-            | "x-b3-sampled"
-            | "x-b3-spanid"
-            | "x-b3-traceid"
-            | "x-cloud-trace-context"
-            | "x-correlation-id"
-            | "x-datadog-parent-id"
-            | "x-datadog-sampling-priority"
-            | "x-datadog-tags"
-            | "x-datadog-trace-id"
-            | "x-request-id"
-    )
-}
+/// Followed by a coding, it stands among a variant's names for whether the caller accepts that.
+const ACCEPTS: &str = "nearside-accepts-";
 
 /// The request headers that an answer depends on, and the values that they had.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -133,9 +110,15 @@ impl Variant {
         let mut names = fields::members(response, &VARY)
             .map(|name| HeaderName::from_bytes(name).ok().filter(|name| name != "*"))
             .collect::<Option<Vec<_>>>()?;
-        // Even when the origin forgets to say so, nobody gets an encoding they did not accept.
-        if response.contains_key(CONTENT_ENCODING) {
-            names.push(ACCEPT_ENCODING);
+        // Whatever `Vary` says, an answer goes to all who accept its coding, and to nobody else.
+        names.retain(|name| name != ACCEPT_ENCODING);
+        for used in fields::members(response, &CONTENT_ENCODING) {
+            let name = HeaderName::from_bytes(&[ACCEPTS.as_bytes(), used].concat()).ok();
+            // An origin may compress for a caller who did not ask. That answer fits only its like.
+            names.push(name.filter(|_| coding::accepts(request, used)).unwrap_or(ACCEPT_ENCODING));
+        }
+        if response.get(grpc::ENCODING).is_some_and(|used| used != "identity") {
+            names.push(grpc::ACCEPT_ENCODING);
         }
         names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
         names.dedup();
@@ -149,6 +132,11 @@ impl Variant {
         }
         let mut input = Input::default();
         for name in names {
+            if let Some(used) = name.as_str().strip_prefix(ACCEPTS) {
+                input.push(name.as_str().as_bytes());
+                input.push(if coding::accepts(request, used.as_bytes()) { b"y" } else { b"n" });
+                continue;
+            }
             let lines = || request.get_all(name).into_iter().map(HeaderValue::as_bytes);
             if matches!(*name, AUTHORIZATION | COOKIE) || lines().any(|line| line.contains(&b'"')) {
                 input.push(b"");
@@ -182,6 +170,14 @@ impl Digest {
         let mut input = Input::default();
         input.push_named(names, headers);
         input.digest()
+    }
+
+    /// Of a request's method, its body, and the headers that say how to read that.
+    pub fn of_content(request: &Request, body: &[u8]) -> Self {
+        let mut input = Input::default();
+        input.push(request.method().as_str().as_bytes());
+        input.push_named(&[CONTENT_TYPE, CONTENT_ENCODING, grpc::ENCODING], request.headers());
+        Self(blake3::Hasher::new().update(&input.0).update(body).finalize().into())
     }
 
     /// Enough to tell things apart where a mistake only spoils a count.
@@ -235,15 +231,15 @@ impl Input {
         }
     }
 
-    fn push_all_that_count(&mut self, headers: &HeaderMap) {
-        let fields = headers.iter().map(|(name, value)| (name.as_str(), value));
+    fn push_all_that_count(&mut self, headers: &HeaderMap, ignored: &Ignored) {
+        let fields = headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
         let mut fields: SmallVec<[_; 16]> =
-            fields.filter(|(name, _)| !is_incidental(name)).collect();
+            fields.filter_map(|(name, line)| Some((name, ignored.rest_of(name, line)?))).collect();
         // Stable, because the order of one name's lines has meaning.
         fields.sort_by_key(|&(name, _)| name);
         for (name, value) in fields {
             self.push(name.as_bytes());
-            self.push(value.as_bytes());
+            self.push(&value);
         }
     }
 
@@ -268,7 +264,7 @@ mod tests {
             has_customers: true,
             ..Caller::default()
         };
-        Sharing { share, key_headers: Vec::new() }.key(&request)
+        Sharing { share, ..Sharing::default() }.key(&request)
     }
 
     #[test]

@@ -7,14 +7,15 @@ use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
+use http::Method;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::header_case::HeaderCase;
 use super::server::InterimSink;
 use super::{
-    Body, Caller, Destination, Dialect, Downstream, Key, Origin, Remedy, RequestClass, Route,
-    SpanHandle,
+    Body, Caller, Destination, Dialect, Digest, Downstream, Key, Origin, Remedy, RequestClass,
+    Route, SpanHandle,
 };
 use crate::route::Peer;
 
@@ -34,7 +35,19 @@ struct Parts {
     caller: Caller,
     scope: Option<Arc<dyn Any + Send + Sync>>,
     tried: Option<TriedEndpoints>,
+    content: Content,
     hints: Hints,
+}
+
+/// What is known of a request's body.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Content {
+    #[default]
+    Unread,
+    /// It has been read whole, and its digest is part of the key.
+    Keyed(Digest),
+    /// It was looked at, and only the origin may answer it.
+    Unshared,
 }
 
 /// The hashes of the endpoints that a call's tries have gone to. Its copies share one list.
@@ -106,6 +119,7 @@ impl Request {
             caller: own.caller.clone(),
             scope: own.scope.clone(),
             tried: own.tried.clone(),
+            content: own.content,
             hints: own.hints,
         }))
     }
@@ -197,6 +211,26 @@ impl Request {
 
     pub fn class(&self) -> RequestClass {
         self.0.hints.class
+    }
+
+    pub fn content(&self) -> &Content {
+        &self.0.content
+    }
+
+    pub fn set_content(&mut self, content: Content) {
+        self.0.content = content;
+    }
+
+    /// Whether it only reads, and its key covers all that it asks.
+    pub fn is_shareable(&self) -> bool {
+        self.class() == RequestClass::Read
+            && match self.0.content {
+                Content::Unread => {
+                    matches!(*self.method(), Method::GET | Method::HEAD) && self.body().is_empty()
+                }
+                Content::Keyed(_) => true,
+                Content::Unshared => false,
+            }
     }
 
     pub fn is_grpc(&self) -> bool {

@@ -7,7 +7,7 @@ use http::header::{
 use http::{HeaderMap, Method, header};
 
 use super::directives::Directives;
-use super::{Key, Request, RequestClass, Variant, fields};
+use super::{Key, Request, Variant, coding, fields};
 
 /// What a request will take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,10 +21,7 @@ pub enum ReuseMode {
 
 impl ReuseMode {
     pub fn of(request: &Request) -> Self {
-        if request.method() != Method::GET
-            || !request.body().is_empty()
-            || request.class() != RequestClass::Read
-        {
+        if !request.is_shareable() || request.method() == Method::HEAD {
             return Self::Bypass;
         }
         let headers = request.headers();
@@ -32,6 +29,9 @@ impl ReuseMode {
         for name in headers.keys() {
             match *name {
                 RANGE | IF_MATCH | IF_UNMODIFIED_SINCE => {
+                    return Self::Bypass;
+                }
+                header::ACCEPT_ENCODING if coding::refuses_identity(headers) => {
                     return Self::Bypass;
                 }
                 header::CACHE_CONTROL | PRAGMA => has_directives = true,
@@ -65,6 +65,10 @@ pub fn variant(key: Key, request: &HeaderMap, response: &HeaderMap) -> Option<Va
 /// On a response that the cache gave although it had expired. It goes no further than its caller.
 #[derive(Debug, Clone, Copy)]
 pub struct Stale;
+
+/// On a response whose body is a stream, or reports an error that its status does not.
+#[derive(Debug, Clone, Copy)]
+pub struct Unshareable;
 
 fn is_plain_body(headers: &HeaderMap) -> bool {
     let media_type = headers.get(CONTENT_TYPE).map(http::HeaderValue::as_bytes).unwrap_or_default();

@@ -48,6 +48,9 @@ pub struct RouteTable {
     pub other: Arc<Route>,
 }
 
+/// On inbound routes: this pod's own service, as the sidecars of its callers know it.
+pub struct OwnService(pub RouteTable);
+
 impl Direction {
     pub fn name(self) -> &'static str {
         match self {

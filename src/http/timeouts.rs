@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::Dialect;
 use super::fields::{self, NEARSIDE_DEADLINE};
 
-const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// gRPC's limit, which also keeps every sum far from overflow.
 const MAX_DIGITS: usize = 8;
 const LONGEST: Duration = Duration::from_millis(99_999_999);

@@ -76,6 +76,10 @@ impl Pattern {
         self.method.as_ref().is_some_and(Method::is_safe)
     }
 
+    pub fn only_posts(&self) -> bool {
+        self.method == Some(Method::POST)
+    }
+
     pub fn parameters(&self) -> impl Iterator<Item = &str> {
         self.segments.iter().filter_map(Segment::parameter)
     }

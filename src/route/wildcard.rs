@@ -1,4 +1,4 @@
-//! A header's value, in which `*` is any text.
+//! A name or a header's value, in which `*` is any text.
 
 use std::fmt;
 

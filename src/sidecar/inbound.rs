@@ -1,25 +1,27 @@
 //! The pipeline of a request from a caller to this pod's app.
 //!
 //! A request goes down the list, and its answer comes back up. Each line names the module of one
-//! stage, under `src/`. The request has its route already (`routing/inbound.rs`), and a stage that
+//! stage, under `src/`. The request has its route already (`sidecar/routing/`), and a stage that
 //! has no policy on that route passes it straight on.
 
 use tower::ServiceBuilder;
 
 use crate::http::Stage;
-use crate::{cache, caller, context, deny, events, http, limit, shed, survey, telemetry, upstream};
+use crate::{
+    cache, caller, context, deny, events, http, limit, reads, shed, survey, telemetry, upstream,
+};
 
 pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()
         // Says where the request came from. First, since spans, rules and limits all need that.
         .layer_fn(caller::peer::layer)
-        // Counts, times, traces and logs. Above every refusal, so that those are recorded too.
+        // Counts, times, traces and logs. Above the stages that refuse, so that those are recorded.
         .layer_fn(telemetry::request::layer)
         // 403 or 413 by rule. Before the caller is named, so a denied request costs no signature check.
         .layer_fn(deny::layer)
         // Names the customer, user and plan, or answers 401.
         .layer_fn(caller::layer)
-        // A read, a write or a stream.
+        // A read, a write or a stream. It also notices a login that is bound to the connection.
         .layer_fn(http::classify::layer)
         // In observe mode, notes who asks for what. Before the limits, to see the whole demand.
         .layer_fn(survey::layer)
@@ -33,6 +35,8 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(events::layer)
         // Opens the scope that the app's own calls will join.
         .layer_fn(context::open::layer)
+        // Tells a GraphQL query from a mutation, for the next stage.
+        .layer_fn(reads::request::layer)
         // Tells other sidecars' caches of a write to this service.
         .layer_fn(cache::invalidation::layer)
         // 504 if the app is too slow to start its answer. Time in the queue does not count.

@@ -1,7 +1,7 @@
 //! The pipeline of a call from this pod's app to another service.
 //!
 //! A call goes down the list, and its answer comes back up. Each line names the module of one
-//! stage, under `src/`. The call has its route already (`routing/outbound.rs`), and a stage that
+//! stage, under `src/`. The call has its route already (`sidecar/routing/`), and a stage that
 //! has no policy on that route passes it straight on.
 //!
 //! There is no other way down. In observe mode the facts, the cache and the batch decide as ever,
@@ -11,7 +11,7 @@
 use tower::ServiceBuilder;
 
 use crate::http::Stage;
-use crate::{batch, cache, caller, context, http, survey, telemetry, upstream};
+use crate::{batch, cache, caller, context, http, reads, survey, telemetry, upstream};
 
 pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()
@@ -26,12 +26,15 @@ pub fn pipeline() -> impl Stage {
         // Finds the scope of the request being served. The call inherits its caller, headers and
         // deadline, so this comes before every stage that makes a key.
         .layer_fn(context::join::layer)
-        // A read, a write or a stream. Only reads are shared by the stages below.
+        // A read, a write or a stream. Only reads are shared by the stages below. It also notices
+        // a login that is bound to the connection, such as NTLM.
         .layer_fn(http::classify::layer)
         // Hashes the call, if its service is balanced by hash.
         .layer_fn(upstream::affinity::layer)
         // In observe mode, notes repeats for `nearside advise`. Above all that could save a call.
         .layer_fn(survey::layer)
+        // Reads a body for the key, and a GraphQL document for its class. Unfolds gRPC's answers.
+        .layer_fn(reads::request::layer)
         // A write marks its service in the scope, so that the request reads its own writes.
         .layer_fn(context::writes::layer)
         // Answers a read from the scope's facts. Above the cache, so that a hit becomes a fact too.
@@ -42,6 +45,9 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(cache::lookup::layer)
         // Merges lookups into a bulk call. Below the cache, so that only misses are merged.
         .layer_fn(batch::layer)
+        // Folds a unary gRPC answer into a plain one, which the stages above can keep, and marks
+        // GraphQL's errors and gRPC's streams as not to be kept.
+        .layer_fn(reads::answer::layer)
         // Adds the scope's facts, writes and deadline. Shared work has left its scope, and gets none.
         .layer_fn(context::attach::layer)
         // 504 if no answer begins in time. Above the retries, so that it covers them all.
@@ -50,6 +56,7 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(upstream::retry::layer)
         // Counts each try that leaves the pod.
         .layer_fn(telemetry::sent::layer)
-        // Chooses an endpoint, and sends it there on a pooled connection.
+        // Chooses an endpoint, and sends it there on a pooled connection. A call that no app has
+        // seen goes on to another endpoint, within the same try.
         .service(upstream::send::service())
 }

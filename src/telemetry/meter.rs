@@ -74,6 +74,7 @@ impl RouteMeter {
         self: &Arc<Self>,
         outcome: &mut Outcome,
         is_grpc: bool,
+        grpc_due: Option<Instant>,
         began: Instant,
         record: Option<&Record>,
     ) {
@@ -82,7 +83,7 @@ impl RouteMeter {
             Ok(response) => {
                 self.count_code(response.status());
                 if is_grpc {
-                    self.count_grpc_response(response);
+                    self.count_grpc_response(response, grpc_due);
                 }
             }
             Err(problem) => {
@@ -160,7 +161,7 @@ impl RouteMeter {
     }
 
     /// A gRPC status is in the response's head, or else comes at the end of its body.
-    fn count_grpc_response(self: &Arc<Self>, response: &mut Response) {
+    fn count_grpc_response(self: &Arc<Self>, response: &mut Response, due: Option<Instant>) {
         let is_told_by_grpc = ResponseClass::of_status(response.status()) == ResponseClass::Success;
         let this = Arc::clone(self);
         let count = move |code| {
@@ -171,7 +172,7 @@ impl RouteMeter {
         };
         match Code::of_head(response) {
             Some(code) => count(code),
-            None => response.body_mut().on_end(move |end| count(Code::of_end(&end))),
+            None => response.body_mut().on_end(move |end| count(Code::of_end_by(&end, due))),
         }
     }
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tower::service_fn;
 
 use super::{CallMeter, Record, RequestTracer, RouteMeter};
-use crate::http::{Downstream, Outcome, Problem, Request, Stage};
+use crate::http::{Downstream, Outcome, Problem, Request, Stage, grpc};
 
 /// What is recorded of one route's requests.
 pub struct TelemetryPolicy {
@@ -26,6 +26,7 @@ struct InFlight {
     downstream: Option<Rc<Downstream>>,
     began: Instant,
     is_grpc: bool,
+    grpc_due: Option<Instant>,
     record: Option<Box<Record>>,
 }
 
@@ -78,13 +79,20 @@ impl InFlight {
             downstream: request.downstream().cloned(),
             began: request.now(),
             is_grpc: request.is_grpc(),
+            grpc_due: grpc::due(request),
             policy,
         }
     }
 
     fn end(&mut self, outcome: &mut Outcome) {
         if let Some(policy) = self.policy.take() {
-            policy.meter.record(outcome, self.is_grpc, self.began, self.record.as_deref());
+            policy.meter.record(
+                outcome,
+                self.is_grpc,
+                self.grpc_due,
+                self.began,
+                self.record.as_deref(),
+            );
         }
         if let Some(record) = self.record.take() {
             record.end_with(outcome);

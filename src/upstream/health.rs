@@ -19,7 +19,7 @@ const COLDEST: f64 = 0.1;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum HealthSample {
     Answered,
-    /// A gRPC answer has begun. Its status is reported when it ends.
+    /// Its answer has begun well. How that ends is reported later.
     HeadOnly,
     /// It answered, and said that it is draining.
     Draining,

@@ -13,7 +13,7 @@ use super::backend::Backend;
 use super::replay::ReplayableRequest;
 use super::timeout;
 use crate::config;
-use crate::http::{Outcome, ProxyError, Request, ResponseClass, Stage, timeouts};
+use crate::http::{Outcome, ProxyError, Request, RequestClass, ResponseClass, Stage, timeouts};
 use crate::telemetry::{Counter, METRICS};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -120,8 +120,9 @@ fn backoff() -> ExponentialBuilder {
 }
 
 fn may_repeat(request: &Request) -> bool {
-    let headers = request.headers();
-    (request.method().is_idempotent() || request.route().is_read_only)
+    let (method, headers) = (request.method(), request.headers());
+    // A write with a safe method is a GraphQL mutation in a GET.
+    (request.class() != RequestClass::Write || (method.is_idempotent() && !method.is_safe()))
         && !(headers.contains_key(EXPECT) || headers.contains_key(UPGRADE))
         // A login is good on one connection only, so its steps cannot be sent elsewhere.
         && !request.hints().is_connection_bound

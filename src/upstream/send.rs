@@ -18,9 +18,9 @@ use super::health::HealthSample;
 use super::pool::{Pool, Pools};
 use super::replay::ReplayableRequest;
 use super::{PeerStatus, h1, h2};
-use crate::http::grpc::Code;
+use crate::http::grpc::{self, Code};
 use crate::http::{
-    BodyEnd, Outcome, ProxyError, Request, Response, ResponseClass, Stage, loops, timeouts,
+    BodyEnd, Dialect, Outcome, ProxyError, Request, Response, ResponseClass, Stage, loops, timeouts,
 };
 use crate::net::AddressSource;
 
@@ -77,7 +77,7 @@ async fn balance(mut request: Request) -> Outcome {
     }
     let is_pinned = |address: &_| pools.is_pinned_to(address);
     let mut pinned = hints.is_connection_bound.then(|| endpoints.find(is_pinned)).flatten();
-    let mut last = None;
+    let (mut last, grpc_due) = (None, grpc::due(&request));
     loop {
         let now = Instant::now();
         let choose = || endpoints.begin_call(hints.affinity, &tried.borrow(), now);
@@ -100,7 +100,7 @@ async fn balance(mut request: Request) -> Outcome {
         let (mut outcome, unprocessed) = try_endpoint(&pool, &mut call, request, has_choice).await;
         let Some(mut again) = unprocessed.filter(|_| has_choice) else {
             if let (Ok(response), HealthSample::HeadOnly) = (&mut outcome, call.sample) {
-                report_grpc_status(&endpoints, &call, response);
+                report_end(&endpoints, &call, response, (hints.dialect, grpc_due));
             }
             return outcome;
         };
@@ -120,7 +120,6 @@ async fn try_endpoint(
     // For when the other sidecar turns out not to have passed it on.
     let replay = (has_choice && pool.is_mesh() && is_copyable(&request))
         .then(|| ReplayableRequest::of(&mut request));
-    let is_grpc = request.is_grpc();
     match exchange(pool, request).await {
         Ok(mut response) => {
             let status = if pool.is_mesh() {
@@ -133,7 +132,7 @@ async fn try_endpoint(
                 _ if status.is_undelivered => HealthSample::Unreachable,
                 _ if !pool.is_mesh() && pool.keeps_closing() => HealthSample::SeemsDraining,
                 class if class.is_failure() => HealthSample::Failed,
-                _ if is_grpc && Code::of_head(&response).is_none() => HealthSample::HeadOnly,
+                _ if !response.body().is_empty() => HealthSample::HeadOnly,
                 _ => HealthSample::Answered,
             };
             (
@@ -161,18 +160,22 @@ fn is_copyable(request: &Request) -> bool {
     !h1::has_begun_upload(request) && !request.headers().contains_key(EXPECT)
 }
 
-fn report_grpc_status(
+/// A good head may yet be followed by a bad status, a cut body, or nothing until the deadline.
+fn report_end(
     endpoints: &Arc<Endpoints>,
     call: &EndpointCall<'_>,
     response: &mut Response,
+    (dialect, grpc_due): (Dialect, Option<Instant>),
 ) {
     let (endpoints, endpoint) = (Arc::clone(endpoints), Arc::clone(&call.endpoint));
     response.body_mut().on_end(move |end| {
-        let sample = match ResponseClass::of_grpc(Code::of_end(&end)) {
-            _ if matches!(end, BodyEnd::Dropped) => return,
-            class if class.is_failure() => HealthSample::Failed,
-            _ => HealthSample::Answered,
+        let has_failed = match dialect {
+            Dialect::Grpc => ResponseClass::of_grpc(Code::of_end_by(&end, grpc_due)).is_failure(),
+            Dialect::Http => matches!(end, BodyEnd::Failed(_)),
         };
-        endpoints.record(&endpoint, sample, None, Instant::now());
+        if has_failed || !matches!(end, BodyEnd::Dropped) {
+            let sample = if has_failed { HealthSample::Failed } else { HealthSample::Answered };
+            endpoints.record(&endpoint, sample, None, Instant::now());
+        }
     });
 }

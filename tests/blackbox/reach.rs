@@ -158,13 +158,14 @@ async fn calls_spread_over_the_endpoints_and_skip_a_dead_one() {
     let sidecar =
         Sidecar::start(&format!("{DENY}services: {{ users: {{ endpoints: {endpoints} }} }}")).await;
     let call = sidecar.call("/").method("POST").body("pay");
-    for _ in 0..3 {
+    // The choice is random, so a few calls may all go to one endpoint.
+    for _ in 0..50 {
         assert_eq!(call.clone().status().await, 200);
         assert_eq!(call.clone().over_h2().await.status, 200);
     }
     assert!(first.calls() > 0 && second.calls() > 0);
     let bodies = [first.seen(), second.seen()].concat().into_iter().map(|seen| seen.body);
-    assert_eq!(bodies.collect::<Vec<_>>(), ["pay"; 6]);
+    assert_eq!(bodies.collect::<Vec<_>>(), ["pay"; 100]);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::header::{CONTENT_LOCATION, LOCATION};
-use http::{HeaderMap, HeaderName, Method, StatusCode, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tower::service_fn;
@@ -18,7 +18,7 @@ use super::rules::OriginExchange;
 use super::{Cache, CachePolicy};
 use crate::config::RouteCache;
 use crate::http::{
-    Body, Key, Outcome, Problem, Request, RequestClass, Response, ResponseClass, Route, RouteTable,
+    Body, Key, Outcome, OwnService, Problem, Request, RequestClass, Response, ResponseClass, Route,
     Stage, target,
 };
 use crate::route::{Extent, Pattern};
@@ -37,9 +37,6 @@ pub struct InvalidationPolicy {
     /// The route's `invalidates`.
     pub also: Vec<Pattern>,
 }
-
-/// On inbound routes: this pod's own service, as the sidecars of its callers know it.
-pub struct OwnService(pub RouteTable);
 
 /// Outdates its paths when it is dropped, since after a hang-up the write may well have happened.
 struct PendingWrite {
@@ -75,7 +72,10 @@ async fn write(mut at_head: Box<PendingWrite>, request: Request, next: impl Stag
     at_head.is_fate_known = ResponseClass::of_response(&response) != ResponseClass::Unknown;
     if ResponseClass::of_status(response.status()) == ResponseClass::Success {
         for name in [LOCATION, CONTENT_LOCATION] {
-            references(&uri, response.headers(), name).for_each(|url| at_head.add(url.path()));
+            for reference in lines(response.headers(), name) {
+                resolve(&uri, reference).inspect(|url| at_head.add(url.path()));
+                raw_path(reference).inspect(|path| at_head.add(path));
+            }
         }
     } else if at_head.is_fate_known {
         at_head.extents.clear();
@@ -105,7 +105,7 @@ impl PendingWrite {
         let route = (request.class() == RequestClass::Write).then(|| request.route())?;
         let route = route.policy::<OwnService>().map_or(route, |own| own.0.find(request));
         let policy = route.policy::<InvalidationPolicy>().filter(|_| !route.is_read_only)?;
-        // Every gRPC call is a POST, to a path that nobody caches.
+        // A gRPC method either reads or writes, so nothing is cached at a write's own path.
         if request.is_grpc() && policy.also.is_empty() {
             return None;
         }
@@ -193,7 +193,9 @@ impl StorablePost {
             |url: Url| url[Position::BeforePath..Position::AfterQuery] == *source.target;
         let (status, headers) = (response.status(), response.headers());
         if status != StatusCode::OK
-            || !references(uri, headers, CONTENT_LOCATION).any(is_own_target)
+            || !lines(headers, CONTENT_LOCATION)
+                .filter_map(|line| resolve(uri, line))
+                .any(is_own_target)
         {
             return Ok(());
         }
@@ -229,11 +231,20 @@ impl StorablePost {
     }
 }
 
-/// The URLs that a response's header refers to. Their hosts are not checked: whatever they are,
-/// only this service's entries are concerned.
-fn references(request: &Uri, response: &HeaderMap, name: HeaderName) -> impl Iterator<Item = Url> {
-    let lines = response.get_all(name).into_iter().filter(|line| !line.is_empty());
-    lines.take(MAX_REFERENCES).filter_map(|line| resolve(request, line.as_bytes()))
+/// The references in a response's header. Their hosts are not checked: whatever they are, only this
+/// service's entries are concerned.
+fn lines(response: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = response.get_all(name).into_iter().map(HeaderValue::as_bytes);
+    lines.filter(|line| !line.is_empty()).take(MAX_REFERENCES)
+}
+
+/// The path as it is spelled, for a client that does not escape `{` or `^` as `resolve` does.
+fn raw_path(reference: &[u8]) -> Option<&str> {
+    let text = str::from_utf8(reference).ok()?.split(['?', '#']).next()?;
+    match text.split_once("//") {
+        Some((scheme, rest)) if !scheme.contains('/') => rest.find('/').map(|at| &rest[at..]),
+        _ => text.starts_with('/').then_some(text),
+    }
 }
 
 /// Resolves a reference against the request's target, as a client that follows it does.

@@ -89,7 +89,11 @@ impl Rig {
             &calls,
             None,
         );
-        let sharing = Sharing::new(Share::Everyone, &["authorization".parse().unwrap()]);
+        let key_headers = crate::config::List(vec!["authorization".parse().unwrap()]);
+        let sharing = Sharing::new(
+            Share::Everyone,
+            &crate::config::Route { key_headers, ..Default::default() },
+        );
         let mut route = Route { service: "users".into(), sharing, ..Route::default() };
         route.attach(Some(Arc::new(policy)));
         route.attach(Some(Arc::new(invalidation::InvalidationPolicy {

@@ -1,13 +1,14 @@
 //! The keys of a service and its routes.
 
+use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Mode, OutsideTls, Pool, Retry};
 use crate::config::{
-    Balance, Discovered, FieldName, HumanDuration, List, Listen, Percent, Timeout,
+    Balance, Discovered, FieldName, HumanDuration, List, Listen, Percent, Size, Timeout,
 };
-use crate::route::{Address, Identity, Pattern};
+use crate::route::{Address, Identity, Pattern, Wildcard};
 
 section! {
     /// A service that the app calls.
@@ -54,13 +55,24 @@ section! {
         /// Request headers that must also be equal for an answer to be shared.
         #[serde(default)]
         pub key_headers: List<FieldName>,
+        /// Request headers that `share: exact` leaves out. `*` is any text.
+        #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+        pub ignore_headers: List<Wildcard>,
+        /// Cookies that `share: exact` leaves out. `*` is any text.
+        #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+        pub ignore_cookies: List<Wildcard>,
+        /// The largest request body that is read for a key. A larger one passes through. Default: 64KiB.
+        pub max_body: Option<Size>,
+        /// Calls on this route are GraphQL, so each one's document says whether it reads.
+        pub graphql: Option<Graphql>,
         pub cache: Option<RouteCache>,
         pub propagate: Option<Propagate>,
         pub batch: Option<Batch>,
         /// More paths of this service whose cached answers a write on this route outdates.
         #[serde(default)]
         pub invalidates: List<Pattern>,
-        /// Calls on this route change nothing, even with POST, so they invalidate nothing.
+        /// Calls on this route change nothing, even with POST, so they invalidate nothing. If it
+        /// matches nothing but POST, their answers can be shared too.
         #[serde(default)]
         pub read_only: bool,
         /// Calls on this route are streams, to which the request's deadline does not apply.
@@ -68,6 +80,12 @@ section! {
         pub stream: bool,
         /// Default: the sidecar's.
         pub mode: Option<Mode>,
+    }
+
+    /// Tells GraphQL's queries from its mutations.
+    pub struct Graphql {
+        /// The names of the queries whose answers are shared. Default: every query.
+        pub operations: Option<List<String>>,
     }
 
     /// Keeps answers in this pod's memory.
@@ -148,5 +166,24 @@ impl Service {
 impl Route {
     pub fn label(&self) -> String {
         super::label(self.name.as_deref(), &self.patterns)
+    }
+
+    pub fn allows(&self, method: &Method) -> bool {
+        self.patterns.iter().any(|pattern| pattern.allows(method))
+    }
+
+    pub fn keeps_answers(&self) -> bool {
+        self.cache.is_some() || self.propagate.is_some()
+    }
+
+    /// `read_only` on a route that also matches GET says only that its POSTs outdate nothing.
+    pub fn shares_posts(&self) -> bool {
+        self.graphql.is_some() || (self.read_only && self.patterns.iter().all(Pattern::only_posts))
+    }
+
+    /// Whether GET with a body and QUERY are shared. Without a `ttl`, the service's headers could be
+    /// meant for caches that know only URLs.
+    pub fn shares_safe_bodies(&self) -> bool {
+        self.propagate.is_some() || self.cache.as_ref().is_some_and(|cache| cache.ttl.is_some())
     }
 }

@@ -4,8 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use http::Method;
-
 use super::error::Fault;
 use super::{Config, Context, File, Listen, Otlp, Protocol, Route, RouteCache, Service};
 use crate::route::is_host_name;
@@ -55,6 +53,7 @@ mod batch;
 mod caller;
 mod events;
 mod mesh;
+mod sharing;
 
 fn broken(keys: KeyPath, cause: impl Into<String>, hint: impl Into<String>) -> Checked {
     Err(Violation { keys, fault: Fault::new(cause, hint) })
@@ -311,21 +310,11 @@ fn routes(service_keys: &KeyPath, service: &Service, config: &Config) -> Checked
 
 fn route(here: &KeyPath, route: &Route, config: &Config) -> Checked {
     has_match(here, &route.patterns)?;
-    let remedies = [
-        ("cache", route.cache.is_some()),
-        ("propagate", route.propagate.is_some()),
-        ("batch", route.batch.is_some()),
-    ];
-    if let Some((key, _)) = remedies.into_iter().find(|(_, is_set)| *is_set)
-        && !route.patterns.iter().any(|pattern| pattern.allows(&Method::GET))
-    {
-        let cause = "only answers to GET are shared, and this route matches none";
-        return broken(keys![here; key], cause, format!("remove `{key}`, or match GET"));
-    }
+    sharing::check(here, route, config)?;
     if !route.invalidates.is_empty()
         && (route.read_only || route.patterns.iter().all(Pattern::only_reads))
     {
-        let cause = "only writes invalidation, and this route matches none";
+        let cause = "only writes invalidate, and this route matches none";
         return broken(
             keys![here; "invalidates"],
             cause,

@@ -8,13 +8,13 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 
 use super::{Common, Directory, OriginalDst, Router};
-use crate::cache::invalidation::OwnService;
 use crate::caller::peer;
 use crate::config::{InboundRoute, Patience, PodPort, Protocol};
 use crate::deny::Rules;
 use crate::events::Shaper;
 use crate::http::{
-    Destination, Direction, Problem, ProxyError, Request, Route, RouteTable, Stage, target,
+    Destination, Direction, OwnService, Problem, ProxyError, Request, Route, RouteTable, Stage,
+    target,
 };
 use crate::kube::AddressInfo;
 use crate::limit::Limits;

@@ -9,6 +9,7 @@ use crate::cache::{self, invalidation};
 use crate::config::{self, Balance};
 use crate::context::{self, facts::FactPolicy};
 use crate::http::{Direction, Route, RouteTable, Sharing};
+use crate::reads::ReadPolicy;
 use crate::telemetry::{CallMeter, RouteMeter};
 use crate::upstream::timeout;
 
@@ -102,7 +103,7 @@ impl RouteBuilder<'_> {
             patterns: own.patterns.to_vec(),
             mode: own.mode.unwrap_or(common.config.mode),
             sidecar_mode: common.config.mode,
-            sharing: Sharing::new(own.share, &own.key_headers),
+            sharing: Sharing::new(own.share, own),
             is_read_only: own.read_only,
             is_stream: own.stream,
             sends_context: service.send_context == Some(true) && common.context.is_some(),
@@ -125,6 +126,7 @@ impl RouteBuilder<'_> {
         common.attach_to(&mut route, meter, Some(Arc::clone(&calls)));
         route.attach(Some(Arc::clone(&client.policy)));
         route.attach(self.context.clone());
+        route.attach(ReadPolicy::new(own, &common.config.cache).map(Arc::new));
         if let Some(Balance::Hash(by)) = &service.balance {
             route.attach(Some(Arc::new(by.clone())));
         }

@@ -24,6 +24,8 @@ const TICKS_BEFORE_PROBE: u32 = 3;
 const TICKS_BEFORE_SILENCE: u32 = 6;
 /// How long a new connection may take to show that the server is alive.
 pub const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long after that greeting the old connection may still speak.
+pub const CATCH_UP: Duration = Duration::from_secs(1);
 /// Without gRPC, so many probes follow a request. Tomcat ends a connection after about ten.
 const PROBES_FOR_A_REQUEST: u32 = 2;
 

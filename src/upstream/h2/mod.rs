@@ -14,7 +14,7 @@ use h2::Reason;
 use hyper::client::conn::http2::{Builder, Connection, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::sync::OnceCell;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::download::Http2Download;
 use self::liveness::{ProbedSocket, Watchdog};
@@ -259,6 +259,8 @@ async fn watch(connection: Weak<Http2Connection>, pool: Weak<Pool>, watchdog: Wa
             Err(_) => false,
         };
         if !is_server_busy {
+            // A server that has just woken may greet the new connection before it answers the old.
+            sleep(liveness::CATCH_UP).await;
             watchdog.close_if_still_silent(&pool.address);
         }
     }

@@ -132,10 +132,24 @@ async fn a_location_is_resolved_as_a_client_resolves_it() {
         ("/x", "//users/b/2"),
         ("/x", "HTTP://USERS/x/../b/2?new"),
         ("/x/../b/2", ""),
+        ("/x", "http://users:99999/b/2"),
     ] {
         sidecar.call(target).method("POST").header("x-location", location).await;
 
         assert_eq!(fetched(&sidecar).await, ["users/b/2"], "{location} from {target}");
+    }
+}
+
+#[tokio::test]
+async fn a_location_also_outdates_its_path_as_it_is_spelled() {
+    let (_origin, sidecar) = start("").await;
+    for path in ["/b/{2}", "/b/a^b", "/b/\"3\""] {
+        sidecar.call(path).await;
+        assert_eq!(sidecar.call(path).await.header("cache-status"), "nearside; hit");
+
+        sidecar.call("/x").method("POST").header("x-location", path).await;
+
+        assert_ne!(sidecar.call(path).await.header("cache-status"), "nearside; hit", "{path}");
     }
 }
 

@@ -86,6 +86,22 @@ async fn so_may_one_that_fails_in_its_trailers() {
 }
 
 #[tokio::test]
+async fn and_so_may_a_write_whose_answer_is_cut_short() {
+    let customers = Origin::counting(&[]).await;
+    let (deals, mut writes) = streaming(&[]).await;
+    let api = calling(&customers, deals.address).await;
+    let request = api.receive_from("acme").await;
+    let mut connection = Connection::h1(api.sidecar.outbound()).await;
+    let response = connection.open(request.next().method("POST")).await.unwrap();
+    request.look_up().await;
+
+    writes.recv().await.unwrap().1.send(Err(std::io::Error::other("crash"))).unwrap();
+    assert!(response.collect().await.is_err());
+
+    assert_eq!(request.look_up().text().await, "2");
+}
+
+#[tokio::test]
 async fn a_write_made_after_the_responses_head_is_reported_when_it_ends() {
     for is_grpc in [true, false] {
         let customers = Origin::counting(&[]).await;

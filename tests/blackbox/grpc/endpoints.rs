@@ -54,6 +54,51 @@ async fn an_endpoint_that_fails_at_once_draws_no_calls_to_itself() {
     }
 }
 
+#[tokio::test]
+async fn an_endpoint_that_cuts_its_answers_short_is_ejected() {
+    let (mut bad, good) = (RawServer::new().await, Origin::counting(&[]).await);
+    let api = calling(&[&bad, &good], "").await;
+    tokio::spawn(async move {
+        loop {
+            let mut caller = bad.accept().await;
+            caller.head().await;
+            caller.send("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nHel").await;
+        }
+    });
+
+    eventually("ejection", async || {
+        let mut caller = Raw::open(api.outbound(), "GET / HTTP/1.1\r\nHost: users\r\n\r\n").await;
+        caller.head().await;
+        api.metric("nearside_upstream_ejections_total", &[]).await > 0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_grpc_endpoint_that_hangs_after_its_head_fails_and_is_ejected() {
+    let held = std::sync::Mutex::new(Vec::new());
+    let hung = Origin::new(move |_| {
+        let (sender, response) = crate::support::streamed(&[super::GRPC]);
+        held.lock().unwrap().push(sender);
+        async { response }
+    })
+    .await;
+    let good = server(0).await;
+    let api = calling(&[&hung, &good], "").await;
+    let client = crate::support::H2Client::connect(api.outbound()).await;
+
+    // Its deadline has passed when the head comes, so the caller hangs up at once.
+    eventually("ejection", async || {
+        let request = http::Request::post("http://users/Shop/Get").header("grpc-timeout", "1n");
+        let request = request.header(super::GRPC.0, super::GRPC.1).body(()).unwrap();
+        drop(client.start(request, true).await.0.await.unwrap());
+        api.metric("nearside_upstream_ejections_total", &[]).await > 0
+    })
+    .await;
+    assert!(api.metric("nearside_grpc_responses_total", &["DEADLINE_EXCEEDED"]).await >= 5);
+    assert!(api.metric("nearside_failures_total", &["grpc_status"]).await >= 5);
+}
+
 /// A call that is sent anew on another connection must still leave time for another endpoint.
 #[tokio::test]
 async fn a_resent_call_does_not_wait_out_its_timeout_at_one_endpoint() {

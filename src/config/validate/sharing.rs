@@ -1,0 +1,72 @@
+//! A route shares only reads, and its key never leaves out who is asking.
+
+use http::Method;
+
+use super::{Checked, KeyPath, broken};
+use crate::config::{Config, Route, Source};
+use crate::route::Wildcard;
+
+const MAX_BODY: u64 = 4 << 20;
+
+pub fn check(here: &KeyPath, route: &Route, config: &Config) -> Checked {
+    reads(here, route)?;
+    if route.max_body.is_some_and(|size| !(1..=MAX_BODY).contains(&size.0)) {
+        return broken(keys![here; "max_body"], "`max_body` is out of range", "give 1B to 4MiB");
+    }
+    if let Some(graphql) = &route.graphql {
+        if route.read_only {
+            let cause = "with `graphql`, each document says whether it reads";
+            return broken(keys![here; "read_only"], cause, "remove `read_only`");
+        }
+        if graphql.operations.as_ref().is_some_and(|names| names.is_empty()) {
+            let hint = "name at least one, or remove the key to share every query";
+            return broken(keys![here; "graphql", "operations"], "`operations` is empty", hint);
+        }
+    }
+    let caller = &config.caller;
+    let of_token = caller.jwt.iter().flat_map(|jwt| jwt.from.iter());
+    let of_names =
+        [&caller.customer, &caller.user, &caller.plan].into_iter().flat_map(|one| &one.0);
+    let sources: Vec<&Source> = of_names.chain(of_token).collect();
+    let headers = sources.iter().filter_map(|source| Some(source.header.as_ref()?.0.as_str()));
+    let headers = headers.chain(["authorization", "proxy-authorization", "cookie"]);
+    keeps(&keys![here; "ignore_headers"], &route.ignore_headers, headers)?;
+    let cookies = sources.iter().filter_map(|source| source.cookie.as_deref());
+    keeps(&keys![here; "ignore_cookies"], &route.ignore_cookies, cookies)
+}
+
+fn reads(here: &KeyPath, route: &Route) -> Checked {
+    if route.allows(&Method::GET) {
+        return Ok(());
+    }
+    if route.batch.is_some() {
+        let cause = "only GETs are merged, and this route matches none";
+        return broken(keys![here; "batch"], cause, "remove `batch`, or match GET");
+    }
+    let has_reads = (route.shares_posts() && route.allows(&Method::POST))
+        || (route.shares_safe_bodies() && route.allows(&Method::QUERY));
+    if has_reads || !route.keeps_answers() {
+        return Ok(());
+    }
+    let key = if route.cache.is_some() { "cache" } else { "propagate" };
+    let hint = if route.allows(&Method::QUERY) {
+        "give `cache` a `ttl`"
+    } else {
+        "match GET; or match nothing but POST, and add `read_only: true` or `graphql: {}`"
+    };
+    broken(keys![here; key], "only answers to reads are shared, and this route matches none", hint)
+}
+
+fn keeps<'a>(
+    here: &KeyPath,
+    ignored: &[Wildcard],
+    names: impl Iterator<Item = &'a str>,
+) -> Checked {
+    for name in names {
+        if let Some(at) = ignored.iter().position(|one| one.matches(name.as_bytes())) {
+            let cause = format!("`{name}` says who is asking, so the key cannot leave it out");
+            return broken(keys![here; at], cause, "to share among callers, set `share`");
+        }
+    }
+    Ok(())
+}
