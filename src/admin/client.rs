@@ -12,7 +12,7 @@ use crate::http::ProxyError;
 use crate::http::remote::{self, Remote, RemoteConnector};
 use crate::route::Address;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,14 +35,14 @@ pub async fn post<T: DeserializeOwned>(admin: &Address, target: &str) -> Result<
 }
 
 pub async fn get<T: DeserializeOwned>(admin: &Address, target: &str) -> Result<T, AdminError> {
-    ask(admin, Method::GET, target, PATIENCE).await
+    ask(admin, Method::GET, target, TIMEOUT).await
 }
 
 async fn ask<T: DeserializeOwned>(
     admin: &Address,
     method: Method,
     target: &str,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<T, AdminError> {
     let unexpected = |why: &dyn ToString| AdminError::Unexpected(admin.clone(), why.to_string());
     let unreachable =
@@ -53,7 +53,7 @@ async fn ask<T: DeserializeOwned>(
         .header(INTENT, "1");
     let request = request.body(Bytes::new()).map_err(|error| unexpected(&error))?;
     let sidecar = Remote::new(RemoteConnector::new(admin.clone()));
-    let response = timeout(patience, sidecar.send(request))
+    let response = timeout(limit, sidecar.send(request))
         .await
         .map_err(|_| unreachable(ProxyError::ResponseTimeout))?
         .map_err(|error| unreachable(error.problem().error()))?;

@@ -24,10 +24,10 @@ const COLLECT_FOR: Duration = Duration::from_secs(10);
 /// Every way that a batch can end.
 #[derive(Clone)]
 pub enum BatchOutcome {
-    /// Nobody joined, so the one lookup goes as it is.
+    /// No other lookup joined, so the only one is sent unchanged.
     Alone,
     Answered(Arc<BulkAnswer>),
-    /// A 429 or a 5xx, which all get: single calls would only add to the trouble.
+    /// A 429 or a 5xx, which every lookup gets: single calls would only add to the load.
     Overloaded(Arc<StoredResponse>),
     Failed(Problem),
     /// Refused, unreadable or not to be shared: each lookup makes its own call.
@@ -35,7 +35,7 @@ pub enum BatchOutcome {
 }
 
 pub struct BulkAnswer {
-    /// Without what describes the bulk answer as a whole.
+    /// The bulk response's head, without the headers that describe it as a whole.
     head: Parts,
     variant: Variant,
     /// A `no-store` answer may be split among one caller's lookups, but no item goes to two.

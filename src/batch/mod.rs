@@ -52,31 +52,31 @@ struct Group {
 
 struct Batch {
     window: Mutex<BatchWindow>,
-    /// Of the lookups that have spans.
+    /// The spans of the lookups that are traced.
     spans: Mutex<Vec<Arc<SpanHandle>>>,
     /// In observe mode: the connections on which a member has had its answer. Under `enforce` it
     /// would still be waiting, so the next lookup there would come after this batch.
     answered: Mutex<foldhash::HashSet<u64>>,
     full: Notify,
-    ending: watch::Sender<Option<BatchOutcome>>,
+    outcome: watch::Sender<Option<BatchOutcome>>,
 }
 
 /// What becomes of a lookup.
 enum BatchDecision {
     Join(BatchMember),
-    /// It goes at once, because its caller has a habit of asking one at a time.
+    /// Send it at once, because its caller usually makes one lookup at a time.
     Eager,
-    /// It goes at once, because there is no room for another group.
+    /// Send it at once, because there is no room for another group.
     Single,
 }
 
-/// A lookup's place in a batch.
+/// A lookup's membership of a batch.
 struct BatchMember {
     batch: Arc<Batch>,
     is_first: bool,
     /// An earlier member asks for the same id.
     is_repeat: bool,
-    ending: watch::Receiver<Option<BatchOutcome>>,
+    outcome: watch::Receiver<Option<BatchOutcome>>,
 }
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -84,7 +84,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(request: Request, next: impl Stage) -> Outcome {
-    // A bulk call carries no context, and a service that is sent context must hear of a write.
+    // A bulk call carries no context, so it could not tell the service about an earlier write.
     let hints = request.hints();
     let is_skipped = hints.is_spared || (hints.follows_write && request.route().sends_context);
     match request.policy::<Batcher>().filter(|_| !is_skipped) {
@@ -146,7 +146,7 @@ impl Batcher {
     /// Waits for the batch, and takes this lookup's part of its answer.
     async fn enforce(
         self: &Arc<Self>,
-        BatchMember { batch, is_first, is_repeat, mut ending }: BatchMember,
+        BatchMember { batch, is_first, is_repeat, outcome: mut receiver }: BatchMember,
         (lookup, key): (BatchLookup, Key),
         request: Request,
         next: impl Stage,
@@ -155,13 +155,13 @@ impl Batcher {
             let first = (lookup.clone(), key, request.copy_head());
             tokio::task::spawn_local(Arc::clone(self).dispatch(batch, first, next));
         }
-        let ended = ending.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone());
+        let ended = receiver.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone());
         let count = match ended.unwrap_or(BatchOutcome::Unusable) {
             BatchOutcome::Alone => &self.single,
             ended => match ended.answer(&self.plan, &lookup.id, is_repeat, request.headers()) {
                 Some(outcome) => {
                     self.batched.inc();
-                    // The bulk call itself stands for the first lookup, which so saves nothing.
+                    // The first lookup saves no call, since the bulk call replaces it.
                     if is_first {
                         request.note(Remedy::Batch);
                     } else {
@@ -233,7 +233,7 @@ impl Batcher {
                 spans: Mutex::default(),
                 answered: Mutex::default(),
                 full: Notify::new(),
-                ending: watch::Sender::new(None),
+                outcome: watch::Sender::new(None),
             })
         }));
         if let Some(span) = request.span() {
@@ -249,7 +249,7 @@ impl Batcher {
         }
         drop(window);
         BatchDecision::Join(BatchMember {
-            ending: batch.ending.subscribe(),
+            outcome: batch.outcome.subscribe(),
             batch,
             is_first,
             is_repeat,
@@ -285,19 +285,19 @@ impl Batcher {
         (lookup, key, mut request): (BatchLookup, Key, Request),
         next: impl Stage,
     ) {
-        let ending = match self.close_when_due(&batch, key).await {
+        let outcome = match self.close_when_due(&batch, key).await {
             None => BatchOutcome::Alone,
-            Some(_) if batch.ending.is_closed() => return,
+            Some(_) if batch.outcome.is_closed() => return,
             Some(ids) => {
                 self.bulk_calls.inc();
                 request.set_span(SpanHandle::shared_by(&batch.spans.lock()));
                 tokio::select! {
-                    ending = bulk::call(&self.plan, &lookup, key, &ids, request, next) => ending,
-                    () = batch.ending.closed() => return,
+                    outcome = bulk::call(&self.plan, &lookup, key, &ids, request, next) => outcome,
+                    () = batch.outcome.closed() => return,
                 }
             }
         };
-        batch.ending.send_replace(Some(ending));
+        batch.outcome.send_replace(Some(outcome));
     }
 
     fn update_group(&self, digest: Digest, change: impl FnOnce(&mut Group)) {

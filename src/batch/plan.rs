@@ -74,7 +74,7 @@ impl BatchPlan {
         }
     }
 
-    /// `None` when a bulk call could not say all that the request says.
+    /// `None` when a bulk call could not express the whole request.
     pub fn lookup(&self, request: &Request) -> Option<BatchLookup> {
         let is_conditional = |name| matches!(name, &IF_NONE_MATCH | &IF_MODIFIED_SINCE);
         if request.uri().query().is_some()
@@ -138,7 +138,7 @@ impl BatchPlan {
 
         let headers = request.headers_mut();
         fields::remove_where(headers, |name| matches!(*name, CONTENT_LENGTH | CONTENT_TYPE));
-        // The answer has to be read here.
+        // The sidecar has to parse the response, so it must not be compressed.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if let Some(body) = &lookup.body {
             let list = match self.id_type {

@@ -1,4 +1,4 @@
-//! When a batch leaves, and when a lookup need not wait for one at all.
+//! When a batch is sent, and when a lookup need not wait for one at all.
 
 use std::time::Duration;
 
@@ -55,7 +55,7 @@ impl BatchWindow {
         self.ids.len() >= self.limits.ids
     }
 
-    /// An app issues a burst over some time, so the batch stays while lookups keep coming.
+    /// An app issues a burst over some time, so the batch stays open while lookups keep coming.
     pub fn closes_at(&self) -> Instant {
         let early = |wait: Duration| wait.saturating_sub(TIMER_TICK).max(wait / 2);
         let quiet = if self.lookups > 1 { self.limits.window } else { early(self.limits.window) };

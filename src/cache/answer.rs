@@ -1,4 +1,4 @@
-//! A stored answer as one request wants it: whole, as a 304, or a range of it.
+//! Builds the response to one request from a stored answer: whole, a 304, or a range.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,13 +12,17 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use super::request::CacheRequest;
 use crate::http::{Body, Response, StoredResponse, fields};
 
-pub fn from(stored: &Arc<StoredResponse>, wants: &CacheRequest, request: &HeaderMap) -> Response {
+pub fn from(
+    stored: &Arc<StoredResponse>,
+    cache_request: &CacheRequest,
+    request: &HeaderMap,
+) -> Response {
     let mut response = stored.respond();
-    if !(wants.is_conditional || wants.has_range) || !stored.status.is_success() {
+    if !(cache_request.is_conditional || cache_request.has_range) || !stored.status.is_success() {
         return response;
     }
     let headers = stored.headers();
-    if wants.is_conditional && is_unchanged(&headers, request) {
+    if cache_request.is_conditional && is_unchanged(&headers, request) {
         StoredResponse::unpack(&mut response);
         *response.status_mut() = StatusCode::NOT_MODIFIED;
         *response.body_mut() = Body::Empty;
@@ -28,7 +32,7 @@ pub fn from(stored: &Arc<StoredResponse>, wants: &CacheRequest, request: &Header
                 CACHE_CONTROL | CONTENT_LOCATION | DATE | ETAG | EXPIRES | LAST_MODIFIED | VARY
             )
         });
-    } else if wants.has_range
+    } else if cache_request.has_range
         && stored.status == StatusCode::OK
         && is_same_version(&headers, request)
     {
@@ -77,7 +81,8 @@ fn is_same_version(stored: &HeaderMap, request: &HeaderMap) -> bool {
         && modified < fields::date(stored, &DATE)
 }
 
-/// `None` for all but one valid range, and then the whole is sent. Empty when it is past the end.
+/// `None` unless there is exactly one valid range; the whole body is then sent. Empty when the
+/// range is past the end.
 fn wanted_bytes(request: &HeaderMap, size: usize) -> Option<Range<usize>> {
     let mut lines = request.get_all(RANGE).into_iter().map(HeaderValue::to_str);
     let range = lines.next().filter(|_| lines.next().is_none() && size > 0)?.ok()?;

@@ -14,7 +14,7 @@ use crate::http::{Digest, Problem, SpanHandle};
 
 /// An older fetch takes no new waiters, so that one that hangs cannot block its key.
 pub const JOIN_WINDOW: Duration = Duration::from_secs(10);
-/// On a route with no timeout.
+/// The longest wait on a route with no timeout.
 const MAX_WAIT: Duration = Duration::from_secs(30);
 const MAX_SHARED_FETCHES: usize = 10_000;
 
@@ -36,7 +36,7 @@ pub enum FetchOutcome {
     Failed(Problem),
     /// The answer is for its own caller only, too large, or a stream.
     Unshareable,
-    /// The fetch was called off, as when the answer turned up in the store.
+    /// The fetch was cancelled, for example because the answer appeared in the store.
     Retry,
     /// The waiter's own time has run out.
     Overdue,
@@ -57,7 +57,7 @@ impl SharedFetches {
         now: Instant,
     ) -> FetchRole {
         let mut fetches = self.0.lock();
-        // A different stamp means a write or a purge since the fetch began.
+        // A different generation means a write or a purge since the fetch began.
         if let Some(open) = fetches.get(&slot)
             && open.generation == *generation
             && now < open.began + JOIN_WINDOW
@@ -112,10 +112,10 @@ impl Drop for FetchLeader {
 pub struct FetchWaiter(watch::Receiver<Option<FetchOutcome>>);
 
 impl FetchWaiter {
-    pub async fn outcome(mut self, patience: Option<Duration>) -> FetchOutcome {
-        // Just after the fetch's own timeout, whose failure says more.
-        let patience = patience.map_or(MAX_WAIT, |own| own + own / 10);
-        match timeout(patience, self.0.wait_for(Option::is_some)).await {
+    pub async fn outcome(mut self, limit: Option<Duration>) -> FetchOutcome {
+        // Wait a little longer than the fetch's own timeout, whose error is more specific.
+        let limit = limit.map_or(MAX_WAIT, |own| own + own / 10);
+        match timeout(limit, self.0.wait_for(Option::is_some)).await {
             Ok(ended) => ended.ok().and_then(|ended| ended.clone()).unwrap_or(FetchOutcome::Retry),
             Err(_) => FetchOutcome::Overdue,
         }

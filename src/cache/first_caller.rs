@@ -17,7 +17,7 @@ use crate::http::{Body, BodyError, Outcome, Problem, Response};
 
 const MAX_UNREAD_PIECES: usize = 1024;
 
-/// One that has hung up misses nothing, so failed sends are ignored.
+/// Failed sends are ignored, since they only mean that the caller has hung up.
 pub struct FirstCaller {
     pub fetched: Fetched,
     state: FirstCallerState,
@@ -103,15 +103,15 @@ impl FirstCaller {
 }
 
 impl Delivery {
-    pub fn into_outcome(self, wants: &CacheRequest, request: &HeaderMap) -> Outcome {
+    pub fn into_outcome(self, cache_request: &CacheRequest, request: &HeaderMap) -> Outcome {
         match self {
-            Self::Entry(entry) => Ok(entry.respond(wants, request, None)),
+            Self::Entry(entry) => Ok(entry.respond(cache_request, request, None)),
             Self::Own(outcome) => outcome,
         }
     }
 }
 
-/// For a fetch that ended without a word.
+/// The error for a fetch that ended without delivering anything.
 impl Default for Delivery {
     fn default() -> Self {
         Self::Own(Err(Problem::broken_off()))

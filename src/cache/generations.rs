@@ -1,7 +1,7 @@
 //! Knows, in fixed memory, whether a path was written to since an answer was asked for.
 //!
-//! One count covers a path's entries for every audience, query and variant, and its fetches in
-//! flight; another covers each tree of paths. Paths share counts, which can only cost a miss.
+//! One counter covers a path's entries for every audience, query and variant, and its fetches in
+//! progress. Another covers each tree of paths. Paths share counters, which can only cost a miss.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -63,7 +63,7 @@ impl Generations {
         self.writes(generation) == generation.writes
     }
 
-    /// Runs `store` unless there has been a write to the path, or any purge, since the stamp.
+    /// Runs `store` unless there has been a write to the path, or any purge, since `generation`.
     pub fn unless_outdated(&self, generation: &Generation, store: impl FnOnce()) -> bool {
         let purges = self.purges.read();
         (*purges == generation.purges && self.is_current(generation)).then(store).is_some()
@@ -101,7 +101,7 @@ impl Generations {
 }
 
 impl Generation {
-    /// The stamp as it is after one write to the path, and no other.
+    /// The generation after exactly one more write to the path.
     pub fn after_own_write(self) -> Self {
         Self { writes: self.writes.wrapping_add(1), ..self }
     }

@@ -15,7 +15,8 @@ pub struct Lifetime {
     /// How much of `fresh_for` was already used up then.
     pub initial_age: Duration,
     pub fresh_for: Duration,
-    /// These three count from the end of `fresh_for`. The last is what a request may ask for.
+    /// These three count from the end of `fresh_for`. The last bounds the staleness that a request
+    /// may ask for.
     pub while_revalidating: Duration,
     pub if_error: Duration,
     pub on_request: Duration,
@@ -33,12 +34,12 @@ pub enum Freshness {
     Revalidate,
     /// Serve it only if the upstream fails.
     Fallback,
-    /// Good only for asking whether it has changed.
+    /// Usable only for a conditional request.
     Expired,
 }
 
 impl Freshness {
-    /// Without waiting for the origin.
+    /// Whether the answer can be served without waiting for the origin.
     pub fn is_servable(self) -> bool {
         matches!(self, Self::Fresh | Self::Aging | Self::Revalidate)
     }

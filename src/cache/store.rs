@@ -24,7 +24,7 @@ enum Slot {
         names: Arc<[HeaderName]>,
         until: Instant,
     },
-    /// What the origin said to a request sent at `asked` was not kept.
+    /// The response to a request sent at `asked` was not stored.
     Empty {
         asked: Instant,
         until: Instant,
@@ -107,7 +107,7 @@ impl Store {
         self.0.insert(key.and(*values), slot);
     }
 
-    /// Whether the slot has heard from a request that was sent after `asked`.
+    /// Whether the slot was filled by a request that was sent after `asked`.
     pub fn knows_better(&self, slot: Digest, asked: Instant) -> bool {
         match self.0.get(&slot) {
             Some(Slot::Entry(entry)) => entry.source.asked > asked,

@@ -35,7 +35,7 @@ pub struct IssuerKeys {
 
 #[derive(Default)]
 pub struct KeySet {
-    /// Changes with the keys, so that what the old ones verified is verified again.
+    /// Changes with the keys, so that tokens verified with the old keys are verified again.
     pub edition: u64,
     pub keys: Vec<Jwk>,
 }

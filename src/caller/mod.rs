@@ -1,4 +1,4 @@
-//! The stage that finds out whose request it is, from a token or from a peer that is believed.
+//! The stage that identifies the caller, from a token or from a trusted peer.
 
 mod forwarded;
 mod keys;
@@ -43,7 +43,7 @@ impl CallerResolver {
         self.tokens.is_some() || [customer, user, plan].iter().any(|sources| !sources.is_empty())
     }
 
-    /// Keeps the keys that `previous` has fetched, if they come from the same place.
+    /// Keeps the keys that `previous` has fetched, if they come from the same source.
     pub fn new(config: &config::Caller, previous: Option<&Arc<Self>>) -> Arc<Self> {
         if let Some(same) = previous.filter(|old| old.config == *config) {
             return Arc::clone(same);

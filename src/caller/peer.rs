@@ -10,7 +10,7 @@ use crate::http::{Outcome, Request, Stage};
 use crate::route::Peers;
 
 pub struct PeerPolicy {
-    /// The proxies whose `X-Forwarded-For` is believed.
+    /// The proxies whose `X-Forwarded-For` is trusted.
     proxies: Vec<Peers>,
     has_tls: bool,
 }

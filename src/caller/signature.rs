@@ -1,4 +1,5 @@
-//! Lets jsonwebtoken verify with ring, which TLS uses too. Its own back ends would be a second one.
+//! Lets jsonwebtoken verify with ring, which TLS uses too. Its own back ends would add a second
+//! crypto library.
 
 use jsonwebtoken::crypto::{CryptoProvider, JwtVerifier, KeyUtils};
 use jsonwebtoken::errors::ErrorKind;

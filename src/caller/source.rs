@@ -33,12 +33,12 @@ pub fn stated(source: &Source, request: &Request) -> Result<Option<HeaderValue>,
     Ok(agreed(values, "query parameter", name)?.and_then(|value| as_name(value.as_bytes())))
 }
 
-/// A name goes on in headers, so one that a header would not carry unchanged names nobody.
+/// Names are forwarded in headers, so a name that a header cannot carry unchanged is rejected.
 pub fn as_name(text: &[u8]) -> Option<HeaderValue> {
     HeaderValue::from_bytes(text).ok().filter(|_| !text.is_empty() && text.trim_ascii() == text)
 }
 
-/// Of two values, the app might believe another than the sidecar did.
+/// The values must agree, or the app might use a different one than the sidecar did.
 fn agreed<T: PartialEq>(
     mut values: impl Iterator<Item = T>,
     kind: &str,

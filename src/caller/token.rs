@@ -26,13 +26,13 @@ const FORGET_AFTER: Duration = Duration::from_mins(10);
 
 pub struct JwtVerifier {
     config: Jwt,
-    places: Vec<Source>,
+    sources: Vec<Source>,
     claims: Vec<Arc<str>>,
     keys: Arc<IssuerKeys>,
     /// By digest, so that memory holds no token that could be used again.
     verified: moka::sync::Cache<[u8; 32], Arc<Claims>, foldhash::fast::RandomState>,
     checks: Arc<Counter>,
-    flaws: [(Problem, Arc<Counter>); TokenError::ALL.len()],
+    refusals: [(Problem, Arc<Counter>); TokenError::ALL.len()],
 }
 
 pub struct Claims {
@@ -42,7 +42,7 @@ pub struct Claims {
     values: Vec<(Arc<str>, HeaderValue)>,
 }
 
-macro_rules! flaws {
+macro_rules! token_errors {
     ($($variant:ident = $label:literal, $detail:literal;)*) => {
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
         enum TokenError { $($variant),* }
@@ -53,7 +53,7 @@ macro_rules! flaws {
     };
 }
 
-flaws! {
+token_errors! {
     Missing = "missing", "the request has no token";
     Malformed = "malformed", "the token is not a signed JWT with an `exp`";
     Algorithm = "algorithm", "the token's algorithm is not accepted";
@@ -70,14 +70,14 @@ impl JwtVerifier {
     pub fn new(jwt: &Jwt, caller: &config::Caller, previous: Option<&Self>) -> Self {
         signature::install();
         let same_keys = previous.filter(|old| {
-            let place = |jwt: &Jwt| (jwt.jwks.clone(), jwt.ca.clone(), jwt.refresh);
-            place(&old.config) == place(jwt)
+            let key_source = |jwt: &Jwt| (jwt.jwks.clone(), jwt.ca.clone(), jwt.refresh);
+            key_source(&old.config) == key_source(jwt)
         });
         let usual = Source { header: Some(FieldName(AUTHORIZATION)), ..Source::default() };
         let sources = caller.customer.iter().chain(&*caller.user).chain(&*caller.plan);
         Self {
             config: jwt.clone(),
-            places: if jwt.from.is_empty() { vec![usual] } else { jwt.from.to_vec() },
+            sources: if jwt.from.is_empty() { vec![usual] } else { jwt.from.to_vec() },
             claims: sources.filter_map(|source| Some(source.claim.as_deref()?.into())).collect(),
             keys: same_keys
                 .map_or_else(|| Arc::new(IssuerKeys::new(jwt)), |old| Arc::clone(&old.keys)),
@@ -87,8 +87,8 @@ impl JwtVerifier {
                 .time_to_live(FORGET_AFTER)
                 .build_with_hasher(foldhash::fast::RandomState::default()),
             checks: METRICS.jwt_signature_checks.series(&[]),
-            flaws: TokenError::ALL.map(|(flaw, label, detail)| {
-                (flaw.refusal(detail), METRICS.jwt_rejections.series(&[("reason", label)]))
+            refusals: TokenError::ALL.map(|(failure, label, detail)| {
+                (failure.refusal(detail), METRICS.jwt_rejections.series(&[("reason", label)]))
             }),
         }
     }
@@ -111,12 +111,12 @@ impl JwtVerifier {
             Box::pin(self.keys.look_for_new()).await;
             verdict = self.judge(token);
         }
-        verdict.map(Some).or_else(|flaw| {
-            let (refusal, count) = &self.flaws[flaw as usize];
+        verdict.map(Some).or_else(|failure| {
+            let (refusal, count) = &self.refusals[failure as usize];
             let is_required = self.config.required
                 && !PathReadings::of(request.method(), request.uri().path())
                     .is_surely(&self.config.except);
-            if is_required || flaw != TokenError::Missing {
+            if is_required || failure != TokenError::Missing {
                 count.inc();
             }
             if is_required { Err(refusal.clone()) } else { Ok(None) }
@@ -134,7 +134,7 @@ impl JwtVerifier {
     /// Passes over credentials of another scheme, such as `Basic`.
     fn find(&self, request: &Request) -> Option<Result<HeaderValue, Problem>> {
         let mut values =
-            self.places.iter().filter_map(|place| source::stated(place, request).transpose());
+            self.sources.iter().filter_map(|from| source::stated(from, request).transpose());
         values
             .find(|value| !value.as_ref().is_ok_and(|value| without_scheme(value).contains(&b' ')))
     }
@@ -156,7 +156,7 @@ impl JwtVerifier {
         verified.at(SystemTime::now()).map(|()| verified)
     }
 
-    /// Everything but the time, which changes.
+    /// Checks everything except the validity period, since the result is cached.
     fn check(&self, token: &[u8], set: &KeySet) -> Result<Claims, TokenError> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| TokenError::Malformed)?;
         // RFC 7515: an extension that is not understood makes a token invalid.
@@ -170,7 +170,7 @@ impl JwtVerifier {
             return Err(TokenError::Algorithm);
         }
         let validation = self.validation(&header);
-        let mut flaw =
+        let mut failure =
             if set.keys.is_empty() { TokenError::NoKeys } else { TokenError::UnknownKey };
         for key in set.keys.iter().filter_map(|key| usable(key, &header)) {
             self.checks.inc();
@@ -178,7 +178,7 @@ impl JwtVerifier {
                 Ok(token) => return self.remember(&token.claims, set.edition),
                 Err(error) => error,
             };
-            flaw = match error.kind() {
+            failure = match error.kind() {
                 ErrorKind::InvalidSignature => TokenError::Signature,
                 ErrorKind::InvalidIssuer => return Err(TokenError::Issuer),
                 ErrorKind::MissingRequiredClaim(name) if name == "iss" => {
@@ -190,7 +190,7 @@ impl JwtVerifier {
                 _ => return Err(TokenError::Malformed),
             };
         }
-        Err(flaw)
+        Err(failure)
     }
 
     fn validation(&self, header: &Header) -> Validation {

@@ -39,7 +39,8 @@ impl CarriedNames {
 }
 
 impl Carried {
-    /// A call made for someone else inherits nothing: half of each would be a third caller.
+    /// A call that names another caller inherits nothing, since a mix would identify a third
+    /// caller.
     pub fn complete(&self, named: Caller) -> Caller {
         let agrees = |[customer, user]: [&Option<HeaderValue>; 2]| {
             (customer.is_none() || *customer == self.caller.customer)

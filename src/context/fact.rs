@@ -1,4 +1,4 @@
-//! An answer that travels, and its layout in bytes.
+//! A fact, which is an answer that is propagated with a request, and its encoding.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -13,7 +13,7 @@ use crate::http::{Digest, StoredResponse, Variant};
 /// Milliseconds since 1970: the one kind of time that means the same in another pod.
 pub type WallTime = u64;
 
-/// A fact from further in the future shows a clock that cannot be trusted with its expiry.
+/// A fact dated further in the future than this comes from a clock that cannot be trusted.
 const MAX_CLOCK_SKEW: WallTime = 1000;
 
 pub fn wall_time() -> WallTime {
@@ -28,7 +28,7 @@ pub fn millis(duration: Duration) -> u64 {
 pub struct Fact {
     pub key: Digest,
     pub service: ServiceId,
-    /// The service's mark when the answer was asked for.
+    /// The service's write stamp when the answer was requested.
     pub stamp: Option<WriteStamp>,
     pub born: WallTime,
     pub expires: WallTime,

@@ -202,7 +202,7 @@ async fn whole_answer(
         (Some(Arc::clone(stored)).filter(|stored| stored.size() <= MAX_ANSWER_BYTES), variant)
     } else {
         let Some(variant) = reuse::variant(key, asked, response.headers()) else { return Ok(None) };
-        // How this one call went is no part of the answer.
+        // The status headers describe this one call, so they are not stored.
         let statuses: Vec<_> = response.headers().get_all(CACHE_STATUS).iter().cloned().collect();
         fields::set(response.headers_mut(), CACHE_STATUS, None);
         let stored =

@@ -23,7 +23,8 @@ const MAX_ENTRIES_READ: usize = 256;
 pub struct Codec {
     keyring: Keyring,
     max_bytes: usize,
-    /// Opens every header that has no writes to report. It shows that a sidecar sent it.
+    /// The first entry of a header with no writes to report. It proves that a sidecar sent the
+    /// header.
     no_marks: Option<Bytes>,
     ignored: [Arc<Counter>; EntryError::NAMES.len()],
 }

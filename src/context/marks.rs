@@ -6,7 +6,7 @@
 use bytes::{Buf, BufMut};
 use smallvec::SmallVec;
 
-/// More are summed up as a write to every service, so that the marks always fit in the header.
+/// Further marks collapse into a write to every service, so that they always fit in the header.
 const MAX_MARKS: usize = 16;
 
 /// A digest of a service's name, the same in every sidecar.
@@ -67,7 +67,7 @@ impl WriteMarks {
         let is_full = self.0.len() >= MAX_MARKS;
         match self.0.iter_mut().find(|(marked, _)| *marked == service) {
             Some((_, known)) if *known == stamp => {}
-            // Which of two writes came last is unknown, so no fact from either side will do.
+            // The order of the two writes is unknown, so a new stamp invalidates the facts of both.
             Some((_, known)) => *known = rand::random(),
             None if is_full => self.0 = [(ServiceId::ANY, rand::random())].into_iter().collect(),
             None => self.0.push((service, stamp)),

@@ -53,7 +53,8 @@ impl OpenScope {
         let reported = is_from_mesh.then(|| scope.state().marks.clone());
         let marks = reported.as_ref().and_then(|marks| context.codec.write_marks(marks));
         response.headers_mut().extend(marks.map(|marks| (NEARSIDE_CONTEXT, marks)));
-        // What goes on after its headers is a stream, and no deadline cuts a stream.
+        // A response that continues after its headers is a stream, and deadlines do not apply to
+        // it.
         scope.lift_deadline();
         if !matches!(response.body(), Body::Incoming(_) | Body::Wrapped(_)) {
             return;

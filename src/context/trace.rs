@@ -1,4 +1,4 @@
-//! The scope's token rides in `tracestate` (W3C Trace Context), which apps already forward.
+//! The scope's token is carried in `tracestate` (W3C Trace Context), which apps already forward.
 
 use http::{HeaderMap, HeaderValue};
 

@@ -13,7 +13,7 @@ use super::DemoError;
 use crate::http::remote::{Remote, RemoteConnector};
 use crate::route::Address;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 /// Keeps connections to each of the demo's few addresses.
@@ -29,9 +29,9 @@ impl DemoClient {
         *request.uri_mut() = uri.map_err(|error| failed(&error))?;
         let connect = |to: &Address| Remote::new(RemoteConnector::new(to.clone()));
         let remote = self.0.borrow_mut().entry(to).or_insert_with_key(connect).clone();
-        timeout(PATIENCE, remote.fetch(request, MAX_ANSWER_BYTES))
+        timeout(TIMEOUT, remote.fetch(request, MAX_ANSWER_BYTES))
             .await
-            .map_err(|_| failed(&format!("the upstream did not answer within {PATIENCE:?}")))?
+            .map_err(|_| failed(&format!("the upstream did not answer within {TIMEOUT:?}")))?
             .map_err(|error| failed(&error.problem().detail()))
     }
 }

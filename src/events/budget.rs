@@ -29,7 +29,8 @@ pub struct EventRate {
 pub struct Budgets(Mutex<HashMap<blake3::Hash, Weak<EventBudget>>>);
 
 pub struct EventBudget {
-    /// When the events and the bytes that have been booked will have been earned, at that pace.
+    /// When the booked events and the booked bytes will be paid for, and the rate they were booked
+    /// at.
     paid_until: Mutex<(Instant, Instant, EventRate)>,
     row: Option<(Arc<Budgets>, blake3::Hash)>,
 }
@@ -74,27 +75,27 @@ impl Budgets {
 }
 
 impl EventBudget {
-    pub fn book(&self, pace: EventRate, bytes: usize, now: Instant) -> Booking {
+    pub fn book(&self, rate: EventRate, bytes: usize, now: Instant) -> Booking {
         let (events, volume, booked_at) = &mut *self.paid_until.lock();
-        if std::mem::replace(booked_at, pace) != pace {
+        if std::mem::replace(booked_at, rate) != rate {
             (*events, *volume) = (now, now);
         }
         // The rest of a large event is paid when it is sent, which it may never be.
-        let bytes = if pace.time_for(bytes) > USUAL_BURST { 0 } else { bytes };
+        let bytes = if rate.time_for(bytes) > USUAL_BURST { 0 } else { bytes };
         let beyond =
             |until: Instant, lead| until.saturating_duration_since(now).saturating_sub(lead);
-        let at = now + beyond(*events, pace.lead).max(beyond(*volume, USUAL_BURST));
-        *events = at.max(*events) + pace.interval;
-        *volume = at.max(*volume) + pace.time_for(bytes);
+        let at = now + beyond(*events, rate.lead).max(beyond(*volume, USUAL_BURST));
+        *events = at.max(*events) + rate.interval;
+        *volume = at.max(*volume) + rate.time_for(bytes);
         Booking { at, bytes }
     }
 
-    /// The event that goes need not be the one that was booked for.
-    pub fn correct(&self, pace: EventRate, booking: Booking, bytes: usize) {
-        if pace.bytes_a_second.is_some() && bytes != booking.bytes {
+    /// Adjusts a booking to the size of the event sent, which may differ from the event booked.
+    pub fn correct(&self, rate: EventRate, booking: Booking, bytes: usize) {
+        if rate.bytes_a_second.is_some() && bytes != booking.bytes {
             let volume = &mut self.paid_until.lock().1;
             let corrected =
-                (*volume + pace.time_for(bytes)).checked_sub(pace.time_for(booking.bytes));
+                (*volume + rate.time_for(bytes)).checked_sub(rate.time_for(booking.bytes));
             *volume = corrected.unwrap_or(*volume);
         }
     }

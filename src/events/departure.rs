@@ -1,4 +1,4 @@
-//! Gives each stream its moment to close in a drain, so that clients do not all return at once.
+//! Spreads the closing of streams over a drain, so that clients do not all reconnect at once.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -29,7 +29,7 @@ impl Departures {
         }
     }
 
-    /// Counts a stream in, and returns when it is to close.
+    /// Registers a stream, and returns when it should close.
     pub fn turn(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
         let (this, mut schedule) = (Arc::clone(self), self.schedule.subscribe());
         async move {
@@ -43,8 +43,8 @@ impl Departures {
 
 impl DepartureSchedule {
     /// A stream that opened after the start goes last.
-    fn moment(self, place: u32) -> Instant {
-        self.start + self.spread / self.streams.max(1) * place.min(self.streams)
+    fn moment(self, position: u32) -> Instant {
+        self.start + self.spread / self.streams.max(1) * position.min(self.streams)
     }
 }
 

@@ -21,7 +21,7 @@ use crate::net::{LazyTimer, Task, spawn_owned};
 pub struct SseBody {
     shared: Rc<RefCell<SseShared>>,
     timer: LazyTimer,
-    /// Apart, since the body is not polled while the client is slow.
+    /// A separate task, since the body is not polled while the client is slow.
     _reader: Task,
 }
 

@@ -23,7 +23,7 @@ pub struct Flow {
     /// Whole messages, for the client.
     pub output: BytesMut,
     pub policy: Arc<EventPolicy>,
-    pub wording: NoticeFormat,
+    pub notice_format: NoticeFormat,
     live: Arc<Live>,
     lanes: Lanes,
     budget: Arc<EventBudget>,
@@ -36,13 +36,13 @@ pub struct Flow {
 }
 
 impl Flow {
-    pub(super) fn new(live: &Arc<Live>, caller: &Caller, wording: NoticeFormat) -> Self {
+    pub(super) fn new(live: &Arc<Live>, caller: &Caller, notice_format: NoticeFormat) -> Self {
         let policy = live.policy.load_full();
         policy.open.inc();
         Self {
             output: BytesMut::new(),
             policy,
-            wording,
+            notice_format,
             live: Arc::clone(live),
             lanes: Lanes::default(),
             budget: live.budgets.of(caller, Instant::now()),
@@ -96,7 +96,7 @@ impl Flow {
         }
     }
 
-    /// For what must not pass a waiting event, though it is none itself.
+    /// Queues a change of position. It is not an event, but must not overtake one.
     pub fn push_position(&mut self, bytes: Box<[u8]>, now: Instant) {
         if !self.is_closed {
             let expires = now + self.policy.config.max_age.0;
@@ -127,7 +127,7 @@ impl Flow {
     pub fn advance(&mut self, now: Instant) {
         let current = self.live.policy.load();
         if !Arc::ptr_eq(&current, &self.policy) {
-            self.booking.take_if(|_| current.pace != self.policy.pace);
+            self.booking.take_if(|_| current.rate != self.policy.rate);
             self.policy = Arc::clone(&current);
         }
         if self.output.is_empty() {
@@ -153,7 +153,7 @@ impl Flow {
     pub fn close_for(&mut self, reason: Reason, now: Instant) {
         if !self.is_closed {
             self.policy.count_close(reason);
-            self.close_with(&self.wording.farewell(reason), now);
+            self.close_with(&self.notice_format.close_message(reason), now);
         }
     }
 
@@ -220,10 +220,10 @@ impl Flow {
     }
 
     fn take_turn(&mut self, bytes: usize, now: Instant) -> bool {
-        let pace = self.policy.pace;
-        self.booking.get_or_insert_with(|| self.budget.book(pace, bytes, now));
+        let rate = self.policy.rate;
+        self.booking.get_or_insert_with(|| self.budget.book(rate, bytes, now));
         let due = self.booking.take_if(|booking| booking.at <= now);
-        due.map(|booking| self.budget.correct(pace, booking, bytes)).is_some()
+        due.map(|booking| self.budget.correct(rate, booking, bytes)).is_some()
     }
 
     fn lose(&mut self, channel: Option<u8>, fate: EventFate, now: Instant) {
@@ -241,7 +241,12 @@ impl Flow {
         let Some(on_drop) = &self.policy.config.on_drop else { return };
         for (channel, count) in self.losses.take(now) {
             let name_at = &self.policy.labeller.name;
-            self.lanes.push_urgent(self.wording.notice(&on_drop.emit, name_at, channel, count));
+            self.lanes.push_urgent(self.notice_format.notice(
+                &on_drop.emit,
+                name_at,
+                channel,
+                count,
+            ));
         }
     }
 

@@ -14,9 +14,9 @@ use crate::config::{self, Pointer};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Label {
     pub is_critical: bool,
-    /// The same for events of which the newest is enough.
+    /// Equal for events that replace one another, so that only the newest is sent.
     pub subject: Option<u64>,
-    /// By its own time, when it arrived.
+    /// The event's age on arrival, by its own timestamp.
     pub age: Duration,
     /// Its Socket.IO namespace, by number.
     pub channel: u8,

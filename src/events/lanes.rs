@@ -46,7 +46,7 @@ impl Lanes {
         Some(bytes)
     }
 
-    /// Says whether it took the place of an older event.
+    /// Returns whether the event replaced an older one.
     pub fn push(&mut self, event: QueuedEvent) -> bool {
         self.arrivals += 1;
         let older = event.subject.and_then(|subject| self.latest.insert(subject, self.arrivals));

@@ -48,8 +48,8 @@ impl MemoryShare {
         self.memory.max.load(Relaxed).saturating_sub(self.of_others())
     }
 
-    /// What its ordinary events may take. The last quarter is only for streams within an equal
-    /// part, so that floods leave room for the quiet.
+    /// The most that this stream's ordinary events may take. The last quarter is reserved for
+    /// streams within an equal share, so that floods leave room for quiet streams.
     pub fn fair(&self) -> usize {
         let usual = self.memory.max.load(Relaxed) / 4 * 3;
         let equal_part = usual / self.memory.holders.load(Relaxed).max(1);

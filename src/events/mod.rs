@@ -52,7 +52,7 @@ pub struct Shaper {
     live: Arc<Live>,
 }
 
-/// What a route's open streams go by. It outlives a reload, so a new policy reaches them.
+/// The settings that a route's open streams follow. They outlive a reload, so a new policy applies.
 struct Live {
     policy: ArcSwap<EventPolicy>,
     budgets: Arc<Budgets>,
@@ -98,7 +98,7 @@ impl Shaper {
         }
         let caller = &request.caller().clone();
         let mut response = next.send(request).await?;
-        let flow = |wording| Flow::new(&self.live, caller, wording);
+        let flow = |notice_format| Flow::new(&self.live, caller, notice_format);
         if fields::lists(response.headers(), &UPGRADE, "websocket")
             && let Some(Tunnel::Bytes(app)) = response.body_mut().take_tunnel().map(|far| *far)
         {

@@ -41,7 +41,7 @@ impl NoticeFormat {
         frames::text(&text)
     }
 
-    pub fn farewell(&self, reason: Reason) -> Box<[u8]> {
+    pub fn close_message(&self, reason: Reason) -> Box<[u8]> {
         let (code, why) = reason.explained();
         match self {
             Self::Json | Self::SocketIo(_) => frames::close(code, why),

@@ -9,7 +9,7 @@ use crate::telemetry::{Counter, Gauge, METRICS};
 
 pub struct EventPolicy {
     pub config: config::Events,
-    pub pace: EventRate,
+    pub rate: EventRate,
     pub labeller: Labeller,
     pub open: Arc<Gauge>,
     fates: [Arc<Counter>; 6],
@@ -45,7 +45,7 @@ impl EventPolicy {
             |name| METRICS.event_stream_closes.series(&[("route", route), ("reason", name)]);
         Self {
             config: config.clone(),
-            pace: EventRate::new(config),
+            rate: EventRate::new(config),
             labeller: Labeller::new(config),
             open: METRICS.event_streams.series(&[("route", route)]),
             fates: ["sent", "critical", "superseded", "expired", "overflow", "closed"].map(fate),

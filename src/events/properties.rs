@@ -16,13 +16,13 @@ use crate::http::Caller;
 const MAX_INPUT: usize = 8 << 10;
 
 /// What a client gets of a stream that is within its rate.
-fn output(wording: NoticeFormat, feed: impl FnOnce(&mut Flow, Instant)) -> Option<Vec<u8>> {
+fn output(notice_format: NoticeFormat, feed: impl FnOnce(&mut Flow, Instant)) -> Option<Vec<u8>> {
     let streams = Arc::new(ShapedStreams::default());
     streams.memory.set_max(64 << 20);
     let events = json!({ "rate": "1000000/s", "critical": "alert", "latest_by": "/id" });
     let shaper =
         Shaper::new("", &config::settings(&events, Variables::Literal).ok()?, &streams, None);
-    let mut flow = Flow::new(&shaper.live, &Caller::default(), wording);
+    let mut flow = Flow::new(&shaper.live, &Caller::default(), notice_format);
     feed(&mut flow, Instant::now());
     Some(flow.output.to_vec())
 }

@@ -23,7 +23,7 @@ use crate::net::{LazyTimer, Stream};
 /// After this much of a flood, the worker's other connections get their turn.
 pub const READ_AT_ONCE: usize = 16 << 10;
 /// How long the app may take to hang up after a close.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Relay {
     flow: Flow,
@@ -93,8 +93,8 @@ impl Relay {
             self.write(cx, now)?;
             let is_stalled = !self.flow.output.is_empty();
             if is_stalled || self.flow.is_closed() {
-                let patience = if is_stalled { LongLived::PATIENCE } else { CLOSING_PATIENCE };
-                let is_late = now >= *self.give_up_at.get_or_insert(now + patience);
+                let max_wait = if is_stalled { LongLived::SEND_TIMEOUT } else { CLOSE_TIMEOUT };
+                let is_late = now >= *self.give_up_at.get_or_insert(now + max_wait);
                 if !is_stalled && (self.app_end.is_some() || is_late) {
                     return Poll::Ready(Ok(Pause::Finished));
                 } else if is_late {
@@ -134,7 +134,7 @@ impl Relay {
                 flow.close_with(&message.framed(), now);
             } else if message.is_control() {
                 flow.push_protocol(message.framed(), now);
-            } else if matches!(flow.wording, NoticeFormat::SocketIo(_)) {
+            } else if matches!(flow.notice_format, NoticeFormat::SocketIo(_)) {
                 packets.take(&message, flow, now);
             } else {
                 flow.push_event(

@@ -46,7 +46,7 @@ impl PacketReader {
             Packet::Attaching(count) => self.attach(message, count, flow, now),
             Packet::Protocol => flow.push_protocol(message.framed(), now),
             Packet::Disconnect(namespace) => {
-                let channel = channel(&mut flow.wording, namespace);
+                let channel = channel(&mut flow.notice_format, namespace);
                 flow.end_channel(channel, now);
                 flow.push_protocol(message.framed(), now);
             }
@@ -54,7 +54,7 @@ impl PacketReader {
             Packet::Event { namespace, arguments } => {
                 let [name, first] =
                     ["0", "1"].map(|at| label::find(arguments, &[at]).unwrap_or_default());
-                let channel = channel(&mut flow.wording, namespace);
+                let channel = channel(&mut flow.notice_format, namespace);
                 let mut label = flow.policy.labeller.of(&label::text_of(name), first, channel);
                 label.subject = label.subject.filter(|_| channel < MAX_NAMESPACES);
                 flow.push_event(
@@ -78,8 +78,8 @@ impl PacketReader {
 }
 
 /// `MAX_NAMESPACES` for one that there is no room for.
-fn channel(wording: &mut NoticeFormat, namespace: &str) -> u8 {
-    let NoticeFormat::SocketIo(known) = wording else { return 0 };
+fn channel(notice_format: &mut NoticeFormat, namespace: &str) -> u8 {
+    let NoticeFormat::SocketIo(known) = notice_format else { return 0 };
     let has_room = known.len() < MAX_NAMESPACES.into() && namespace.len() <= MAX_NAMESPACE_BYTES;
     if has_room && !known.iter().any(|own| **own == *namespace) {
         known.push(namespace.into());

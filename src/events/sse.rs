@@ -23,15 +23,15 @@ impl SseReader {
                 bytes = &bytes[1..];
                 continue;
             }
-            let (text, ending) =
+            let (text, terminator) =
                 bytes.split_at(memchr::memchr2(b'\r', b'\n', bytes).unwrap_or(bytes.len()));
             if self.block.len() + text.len() > flow.policy.config.max_message.bytes() {
                 flow.close_for(Reason::TooLarge, now);
                 break;
             }
             self.block.extend_from_slice(text);
-            let Some((&ending, rest)) = ending.split_first() else { break };
-            (self.is_after_cr, bytes) = (ending == b'\r', rest);
+            let Some((&terminator, rest)) = terminator.split_first() else { break };
+            (self.is_after_cr, bytes) = (terminator == b'\r', rest);
             self.end_line(flow, now);
         }
         flow.hold_partial(self.block.len(), now);
@@ -52,7 +52,8 @@ impl SseReader {
         if line.is_empty() {
             dispatch(std::mem::take(&mut self.block), flow, now);
         } else if line.starts_with(BYTE_ORDER_MARK) {
-            // A client ignores such a field, unless it comes to stand first and so loses the mark.
+            // Clients ignore this field, but would strip the BOM if it became the stream's first
+            // line.
             self.block.truncate(self.line_start);
         } else if matches!(field(line).0, b"" | b"retry") {
             flow.push_protocol([line, b"\n\n"].concat().into(), now);
@@ -82,7 +83,8 @@ fn dispatch(mut block: Vec<u8>, flow: &mut Flow, now: Instant) {
     if !(label.is_critical && flow.has_waiting_events()) {
         return flow.push_event(block.as_slice().into(), label, now);
     }
-    // It overtakes, and its id does not: a client that reconnects must be sent what was passed.
+    // The event jumps the queue but its id does not, so that a client that reconnects is sent the
+    // events it overtook.
     let (ids, others): (Vec<_>, Vec<_>) = lines().partition(|line| field(line).0 == b"id");
     flow.push_event(others.concat().into(), label, now);
     if !ids.is_empty() {

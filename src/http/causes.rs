@@ -1,4 +1,4 @@
-//! Words a failed connection or exchange as a `Problem` that names its true cause.
+//! Turns a failed connection or exchange into a `Problem` that names its root cause.
 
 use std::io::ErrorKind;
 
@@ -34,22 +34,22 @@ impl From<&DialError> for Problem {
 }
 
 impl From<TlsFailure> for Problem {
-    fn from(flaw: TlsFailure) -> Self {
-        let kind = match flaw {
+    fn from(failure: TlsFailure) -> Self {
+        let kind = match failure {
             TlsFailure::OwnExpired | TlsFailure::OwnWrongCa | TlsFailure::OwnRefused => {
                 ProxyError::TlsAlert
             }
             TlsFailure::Protocol => ProxyError::TlsProtocol,
             _ => ProxyError::TlsCertificate,
         };
-        Self::new(kind, format!("the upstream {}", flaw.explained().1))
+        Self::new(kind, format!("the upstream {}", failure.explained().1))
     }
 }
 
 impl From<&hyper::Error> for Problem {
     fn from(error: &hyper::Error) -> Self {
-        if let Some(flaw) = TlsFailure::behind(error) {
-            return flaw.into();
+        if let Some(failure) = TlsFailure::behind(error) {
+            return failure.into();
         }
         if let Some(cause) = h2_cause(error).filter(|cause| !cause.is_io()) {
             return of_http2(cause);

@@ -14,7 +14,7 @@ pub enum Destination {
     App(Address),
     /// The host that the call names.
     Asked(Address),
-    /// One pod, with the TLS that it takes in place of its service's.
+    /// One pod, with its own TLS settings instead of its service's.
     Pod(Address, Option<Arc<Connector>>),
 }
 

@@ -1,7 +1,7 @@
 //! Keeps the case of header names across the sidecar.
 //!
-//! hyper can do this, with a second header map for every message. Noting the lines as their bytes
-//! go by, and mending the lower-case head that hyper writes, costs a fraction of that.
+//! hyper can do this, with a second header map for every message. Recording the lines as they are
+//! read, and correcting the lower-case head that hyper writes, costs a fraction of that.
 
 use std::sync::LazyLock;
 
@@ -22,7 +22,7 @@ impl HeaderCase {
         Self(lines.into())
     }
 
-    /// Respells the names in header lines. Those that it does not know get Title-Case.
+    /// Restores the case of the names in header lines. Unknown names get Title-Case.
     pub fn apply(&self, lines: &mut [u8]) {
         // Most often nothing was removed or changed, so the lines start just as they came.
         match lines.split_at_mut_checked(self.0.len()) {
@@ -74,7 +74,7 @@ pub fn to_title_case(name: &mut [u8]) {
     }
 }
 
-/// Collects a spelling from the lines of a head.
+/// Records the case of header names from the lines of a head.
 #[derive(Debug, Default)]
 pub struct CaseRecorder(Vec<u8>);
 

@@ -1,4 +1,4 @@
-//! Ends a call that goes round and round between sidecars.
+//! Ends a call that loops between sidecars.
 //!
 //! A header on every call would show to every upstream. But a loop holds one more connection with
 //! each lap, so it is enough to mark a call that needs a new one when many are already busy.

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::grpc::{self, Code};
 use super::{Body, Response, StoredResponse};
 
-/// Cheap to clone, so that a frequent refusal is worded once.
+/// Cheap to clone, so that a frequent refusal is built once.
 #[derive(Debug, Clone)]
 pub struct Problem {
     details: Arc<ProblemDetails>,

@@ -9,7 +9,7 @@ use super::trace::{self, SpanContext};
 /// OpenTelemetry's usual limit.
 pub const MAX_LINKS: usize = 128;
 
-/// What spared a call its own trip to the service.
+/// The feature that saved a call to the service.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Remedy {
     Cache,

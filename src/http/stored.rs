@@ -86,10 +86,10 @@ impl StoredResponse {
     pub async fn collect(
         response: &mut Response,
         max_bytes: usize,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Result<Option<Self>, Problem> {
         let received = Instant::now();
-        let Some(body) = response.body_mut().read_ahead(max_bytes, received + patience).await?
+        let Some(body) = response.body_mut().read_ahead(max_bytes, received + max_wait).await?
         else {
             return Ok(None);
         };

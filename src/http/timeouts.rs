@@ -16,7 +16,7 @@ const LONGEST: Duration = Duration::from_millis(99_999_999);
 /// The shortest time that the headers state.
 pub fn time_left(headers: &HeaderMap) -> Option<Duration> {
     let left = own_timeout(headers).into_iter().chain(grpc_timeout(headers)).min();
-    // One so far off is no deadline, and shortening it to what can be written would cut a stream.
+    // A longer time counts as no deadline: shortening it to fit the header would cut a stream.
     left.filter(|left| *left <= LONGEST)
 }
 

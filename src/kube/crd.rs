@@ -52,8 +52,8 @@ pub fn definition() -> Json {
     })
 }
 
-/// Kubernetes has no choice between shapes. And what its schema pruned or refused would never
-/// reach the webhook, which has the better words for it. So this describes more than it demands.
+/// A structural schema cannot choose between shapes, and what it pruned or refused would never
+/// reach the webhook, whose errors are clearer. So this schema is deliberately permissive.
 fn structural(schema: &Json) -> Json {
     let mut own = Map::new();
     own.extend(schema.get("description").map(|text| ("description".to_owned(), text.clone())));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::probes::Probe;
 use crate::config::{HumanDuration, Mode};
 
-/// Only what has both is not captured, so an app may well have one of them.
+/// Only traffic with both this user and the group escapes capture, so an app may have either.
 pub const USER: u32 = 6470;
 pub const GROUP: u32 = 16470;
 
@@ -68,7 +68,7 @@ impl Default for Capture {
 impl Capture {
     /// Where another sidecar reaches this one, for one of the app's ports.
     #[cfg(feature = "control")]
-    pub fn door_to(&self, port: u16) -> Option<u16> {
+    pub fn sidecar_port_for(&self, port: u16) -> Option<u16> {
         match self {
             Self::Transparent { excluded_ports } => {
                 (port != PROBES_PORT && !excluded_ports.contains(&port)).then_some(port)

@@ -13,7 +13,7 @@ const HORIZON: f64 = 2.0 * TICK.as_secs_f64();
 /// A burst never spreads evenly, so each replica's credit is more than its share.
 const SHARES_OF_CREDIT: f64 = 2.0;
 const MIN_CREDIT: f64 = 8.0;
-/// Every replica spends what an empty bucket earns, so each reports after this many seconds' worth.
+/// All replicas spend an empty bucket's refill, so each reports after this many seconds' worth.
 const CONTESTED: f64 = 0.02;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -36,7 +36,7 @@ impl SharedRate {
 /// Times are in seconds, and amounts in requests.
 #[derive(Debug)]
 pub struct Account {
-    terms: SharedRate,
+    rate: SharedRate,
     updated: f64,
     /// The most that the shared bucket can hold now. Below zero, it is in debt.
     estimate: f64,
@@ -59,7 +59,7 @@ pub enum SettleTime {
 /// What a replica tells Redis.
 #[derive(Debug, Clone, Copy)]
 pub struct UsageReport {
-    pub terms: SharedRate,
+    pub rate: SharedRate,
     /// What to start from if Redis has lost the bucket.
     pub estimate: f64,
     /// Below zero when a lease is given back.
@@ -74,11 +74,11 @@ pub struct SettleReply {
 }
 
 impl Account {
-    pub fn new(terms: SharedRate, now: f64) -> Self {
+    pub fn new(rate: SharedRate, now: f64) -> Self {
         Self {
-            terms,
+            rate,
             updated: now,
-            estimate: terms.burst,
+            estimate: rate.burst,
             credit_used: 0.0,
             unreported: 0.0,
             leased: 0.0,
@@ -88,8 +88,8 @@ impl Account {
         }
     }
 
-    pub fn spend(&mut self, terms: SharedRate, replicas: f64, now: f64) -> Result<(), Duration> {
-        let wait = self.wait(terms, replicas, now);
+    pub fn spend(&mut self, rate: SharedRate, replicas: f64, now: f64) -> Result<(), Duration> {
+        let wait = self.wait(rate, replicas, now);
         self.demand += 1.0;
         if !wait.is_zero() {
             return Err(wait);
@@ -110,23 +110,23 @@ impl Account {
         self.demand = (self.demand - 1.0).max(0.0);
     }
 
-    pub fn wait(&mut self, terms: SharedRate, replicas: f64, now: f64) -> Duration {
+    pub fn wait(&mut self, rate: SharedRate, replicas: f64, now: f64) -> Duration {
         self.refill(replicas, now);
-        self.terms = terms;
-        self.estimate = self.estimate.min(terms.burst);
+        self.rate = rate;
+        self.estimate = self.estimate.min(rate.burst);
         if self.leased >= 1.0 {
             return Duration::ZERO;
         }
-        let short_of_credit = (self.credit_used + 1.0 - terms.credit(replicas)) * replicas;
-        let seconds = (1.0 - self.estimate).max(short_of_credit) / terms.per_second;
+        let short_of_credit = (self.credit_used + 1.0 - rate.credit(replicas)) * replicas;
+        let seconds = (1.0 - self.estimate).max(short_of_credit) / rate.per_second;
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
     /// The queue that the account must be added to, if it is not in that one already.
     pub fn take_turn(&mut self, replicas: f64, now: f64) -> Option<SettleTime> {
         let is_contested =
-            self.estimate < 1.0 && self.unreported >= (self.terms.per_second * CONTESTED).max(2.0);
-        let is_urgent = is_contested || self.unreported >= self.terms.credit(replicas) / 2.0;
+            self.estimate < 1.0 && self.unreported >= (self.rate.per_second * CONTESTED).max(2.0);
+        let is_urgent = is_contested || self.unreported >= self.rate.credit(replicas) / 2.0;
         let turn = match self.turn {
             _ if self.unreported == 0.0 && self.leased == 0.0 => return None,
             SettleTime::None if now >= self.last_report + TICK.as_secs_f64() => SettleTime::Now,
@@ -145,10 +145,10 @@ impl Account {
         }
         self.refill(replicas, now);
         let per_second = self.demand / (now - self.last_report).max(HORIZON / 20.0);
-        let needed = (per_second.min(self.terms.per_second) * HORIZON).floor();
+        let needed = (per_second.min(self.rate.per_second) * HORIZON).floor();
         let given_back = (self.leased - needed).max(0.0);
         let report = UsageReport {
-            terms: self.terms,
+            rate: self.rate,
             estimate: self.estimate + self.unreported,
             spent: self.unreported - given_back,
             wanted: (needed - self.leased).max(0.0),
@@ -172,14 +172,12 @@ impl Account {
 
     pub fn is_as_new(&mut self, replicas: f64, now: f64) -> bool {
         self.refill(replicas, now);
-        self.turn == SettleTime::None
-            && self.estimate >= self.terms.burst
-            && self.credit_used == 0.0
+        self.turn == SettleTime::None && self.estimate >= self.rate.burst && self.credit_used == 0.0
     }
 
     fn refill(&mut self, replicas: f64, now: f64) {
-        let earned = (now - self.updated).max(0.0) * self.terms.per_second;
-        self.estimate = (self.estimate + earned).min(self.terms.burst);
+        let earned = (now - self.updated).max(0.0) * self.rate.per_second;
+        self.estimate = (self.estimate + earned).min(self.rate.burst);
         self.credit_used = (self.credit_used - earned / replicas).max(0.0);
         self.updated = self.updated.max(now);
     }
@@ -191,7 +189,7 @@ mod tests {
 
     /// Replicas and a stand-in for the script, a millisecond at a time.
     struct Fleet {
-        terms: SharedRate,
+        rate: SharedRate,
         accounts: Vec<(Account, Option<Result<SettleReply, ()>>)>,
         tokens: Option<f64>,
         is_redis_up: bool,
@@ -201,9 +199,9 @@ mod tests {
 
     impl Fleet {
         fn new(replicas: u32, per_second: f64, burst: f64) -> Self {
-            let terms = SharedRate::new(per_second, burst);
-            let accounts = (0..replicas).map(|_| (Account::new(terms, 0.0), None)).collect();
-            Self { terms, accounts, tokens: None, is_redis_up: true, millis: 0, reports: 0 }
+            let rate = SharedRate::new(per_second, burst);
+            let accounts = (0..replicas).map(|_| (Account::new(rate, 0.0), None)).collect();
+            Self { rate, accounts, tokens: None, is_redis_up: true, millis: 0, reports: 0 }
         }
 
         /// How many are admitted in a second, when each replica is sent `load` of its number.
@@ -215,13 +213,13 @@ mod tests {
             self.millis += 1;
             let replicas = f64::from(u32::try_from(self.accounts.len()).unwrap());
             let (now, SharedRate { per_second, burst }) =
-                (f64::from(self.millis) / 1000.0, self.terms);
+                (f64::from(self.millis) / 1000.0, self.rate);
             self.tokens = self.tokens.map(|tokens| (tokens + per_second / 1000.0).min(burst));
             let mut admitted = 0;
             for ((account, underway), number) in self.accounts.iter_mut().zip(0..) {
                 let millis = self.millis + 37 * number;
                 for _ in (millis - 1) * load(number) / 1000..millis * load(number) / 1000 {
-                    admitted += u32::from(account.spend(self.terms, replicas, now).is_ok());
+                    admitted += u32::from(account.spend(self.rate, replicas, now).is_ok());
                 }
                 if let Some(reply) = underway.take() {
                     account.settle(reply.ok(), replicas, now);

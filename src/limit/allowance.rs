@@ -38,7 +38,8 @@ impl Allowance {
         self.interval() * u64::from(self.0.burst_size().get())
     }
 
-    /// Given the nanoseconds until a bucket is full: the same after one more request, or the wait.
+    /// `debt` is the nanoseconds until a bucket is full. Returns the debt after one more request,
+    /// or how long to wait.
     pub fn spend(self, debt: u64) -> Result<u64, Duration> {
         let debt = Debt(Cell::new(Nanos::new(debt)));
         RateLimiter::<_, _, _, NoOpMiddleware<Nanos>>::new(self.0, &debt, Present)

@@ -8,7 +8,7 @@ use super::allowance::Allowance;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Bucket {
     full_at: u64,
-    /// Of the allowance that `full_at` was worked out with.
+    /// The interval of the allowance that `full_at` was computed with.
     interval: u64,
     max_debt: u64,
 }

@@ -15,7 +15,7 @@ use super::tier::TierRate;
 pub struct LimitCounters {
     epoch: Instant,
     buckets: ShardedTable<Bucket>,
-    /// Takes the place of `buckets` when replicas count together.
+    /// Replaces `buckets` when replicas count together.
     pub ledger: Option<Arc<Ledger>>,
     in_flight: ShardedTable<u32>,
     pub offenders: Offenders,
@@ -40,13 +40,13 @@ impl LimitCounters {
         &self,
         id: Id,
         digest: impl FnOnce() -> u128,
-        pace: &TierRate,
+        rate: &TierRate,
         now: Instant,
     ) -> Result<Id, Duration> {
         let spend =
-            |id, bucket: &mut Bucket| bucket.spend(pace.alone, self.nanos(now)).map(|()| id);
+            |id, bucket: &mut Bucket| bucket.spend(rate.alone, self.nanos(now)).map(|()| id);
         match &self.ledger {
-            Some(ledger) => ledger.spend(id, digest, pace.shared, now),
+            Some(ledger) => ledger.spend(id, digest, rate.shared, now),
             None => self.buckets.update(id, |_| Bucket::default(), spend),
         }
     }
@@ -59,10 +59,10 @@ impl LimitCounters {
     }
 
     /// How long until `spend` would succeed.
-    pub fn wait(&self, id: Id, pace: &TierRate, now: Instant) -> Duration {
-        let wait = |bucket: &mut Bucket| bucket.wait(pace.alone, self.nanos(now));
+    pub fn wait(&self, id: Id, rate: &TierRate, now: Instant) -> Duration {
+        let wait = |bucket: &mut Bucket| bucket.wait(rate.alone, self.nanos(now));
         match &self.ledger {
-            Some(ledger) => ledger.wait(id, pace.shared, now),
+            Some(ledger) => ledger.wait(id, rate.shared, now),
             None => self.buckets.if_present(id, wait).unwrap_or_default(),
         }
     }

@@ -20,9 +20,9 @@ use crate::redis::{RedisLink, RedisSession};
 const REPORTS_AT_ONCE: usize = 256;
 /// Lets the reports of a busy moment share a write.
 const PAUSE: Duration = Duration::from_millis(1);
-const ROLL_CALL_EVERY: Duration = Duration::from_secs(1);
-/// The largest of these is the number of replicas: a Redis that restarts empty counts too few at first.
-const ROLL_CALLS_KEPT: usize = 3;
+const COUNT_REPLICAS_EVERY: Duration = Duration::from_secs(1);
+/// The replica count is the largest of this many, since a Redis that restarts empty counts too few.
+const REPLICA_COUNTS_KEPT: usize = 3;
 
 static SETTLE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("settle.lua")));
 static ROLL_CALL: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("roll_call.lua")));
@@ -33,7 +33,7 @@ pub struct Ledger {
     epoch: Instant,
     accounts: ShardedTable<Row>,
     replicas: AtomicU32,
-    /// An account is in each once at most, so the table's cap bounds them.
+    /// An account is in each queue at most once, so the table's cap bounds the queues.
     now: Mutex<Vec<Id>>,
     next_tick: Mutex<Vec<Id>>,
     wanted: Notify,
@@ -62,16 +62,16 @@ impl Ledger {
         &self,
         id: Id,
         digest: impl FnOnce() -> u128,
-        terms: SharedRate,
+        rate: SharedRate,
         now: Instant,
     ) -> Result<Id, Duration> {
         let (replicas, now) = (self.replicas(), self.seconds(now));
         let create = |id: Id| Row {
             digest: if id.0 > Id::OVERFLOW.0 { digest() } else { id.0.into() },
-            account: Account::new(terms, now),
+            account: Account::new(rate, now),
         };
         let (id, turn) = self.accounts.update(id, create, |id, Row { account, .. }| {
-            account.spend(terms, replicas, now).map(|()| (id, account.take_turn(replicas, now)))
+            account.spend(rate, replicas, now).map(|()| (id, account.take_turn(replicas, now)))
         })?;
         self.enqueue(id, turn);
         Ok(id)
@@ -81,8 +81,8 @@ impl Ledger {
         self.accounts.if_present(id, |row| row.account.refund());
     }
 
-    pub fn wait(&self, id: Id, terms: SharedRate, now: Instant) -> Duration {
-        let wait = |row: &mut Row| row.account.wait(terms, self.replicas(), self.seconds(now));
+    pub fn wait(&self, id: Id, rate: SharedRate, now: Instant) -> Duration {
+        let wait = |row: &mut Row| row.account.wait(rate, self.replicas(), self.seconds(now));
         self.accounts.if_present(id, wait).unwrap_or_default()
     }
 
@@ -149,9 +149,9 @@ impl Ledger {
         digest: u128,
         report: UsageReport,
     ) -> Option<SettleReply> {
-        let UsageReport { terms, estimate, spent, wanted } = report;
+        let UsageReport { rate, estimate, spent, wanted } = report;
         let mut script = SETTLE.key(session.key(format_args!("limit:{}:{digest:032x}", self.name)));
-        script.arg(&[terms.per_second, terms.burst, estimate, spent, wanted]);
+        script.arg(&[rate.per_second, rate.burst, estimate, spent, wanted]);
         let (granted, left): (f64, f64) = session.run(script).await?;
         (granted.is_finite() && left.is_finite()).then_some(SettleReply { granted, left })
     }
@@ -163,11 +163,11 @@ impl Ledger {
             let mut script = ROLL_CALL.key(session.key(format_args!("replicas:{}", self.name)));
             script.arg(&*THIS_SIDECAR);
             if let Some(count) = session.run::<u32>(script).await {
-                counts.truncate(ROLL_CALLS_KEPT - 1);
+                counts.truncate(REPLICA_COUNTS_KEPT - 1);
                 counts.push_front(count);
                 self.replicas.store(counts.iter().copied().fold(1, Ord::max), Ordering::Relaxed);
             }
-            let _ = timeout(ROLL_CALL_EVERY, link.ended(&session)).await;
+            let _ = timeout(COUNT_REPLICAS_EVERY, link.ended(&session)).await;
         }
     }
 

@@ -53,7 +53,7 @@ struct Limit {
     replicas: Option<Arc<Gauge>>,
 }
 
-/// A request's places among those in flight.
+/// The permits that a request holds while it is in flight.
 #[derive(Default)]
 struct InFlightPermits(Vec<InFlightPermit>);
 
@@ -113,10 +113,10 @@ impl Limits {
                     }
                 }
             }
-            if let (Some(pace), None) = (&tier.rate, &excess) {
-                match limit.counts.spend(id, || subject.digest(per), pace, now) {
+            if let (Some(rate), None) = (&tier.rate, &excess) {
+                match limit.counts.spend(id, || subject.digest(per), rate, now) {
                     Ok(charged) => spent.push((limit, charged)),
-                    Err(wait) => excess = Some((&tier.too_fast, Quota::Rate(pace.written), wait)),
+                    Err(wait) => excess = Some((&tier.too_fast, Quota::Rate(rate.written), wait)),
                 }
             }
             let Some((refusal, quota, wait)) = excess else { continue };
@@ -133,12 +133,12 @@ impl Limits {
                 .iter()
                 .filter(|wider| !wider.is_observed)
                 .map(|wider| wider.wait(subject, now));
-            return Err(refusal.word(&limit.name, per, quota, wider_waits.fold(wait, Ord::max)));
+            return Err(refusal.problem(&limit.name, per, quota, wider_waits.fold(wait, Ord::max)));
         }
         Ok(permits)
     }
 
-    /// The worst is first.
+    /// Sorted with the most refused caller first.
     pub fn offenders(&self) -> Vec<Offender> {
         let mut all: Vec<_> = self
             .0
@@ -232,7 +232,7 @@ impl Limit {
 }
 
 impl InFlightPermits {
-    /// Keeps them until the response has been sent. An open stream takes none.
+    /// Keeps the permits until the response has been sent. An open stream holds none.
     fn keep_through(self, outcome: &mut Outcome) {
         if let Ok(response) = outcome
             && matches!(response.body(), Body::Incoming(_) | Body::Wrapped(_))

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::table::Id;
 
-const SEATS: usize = 16;
+const MAX_SLOTS: usize = 16;
 
 #[derive(Default)]
 pub struct Offenders(Mutex<Vec<OffenderSlot>>);
@@ -14,7 +14,7 @@ struct OffenderSlot {
     id: Id,
     name: String,
     count: u64,
-    /// What it took over from the caller whose seat it got.
+    /// The count inherited from the caller that this one evicted.
     inherited: u64,
 }
 
@@ -22,19 +22,19 @@ struct OffenderSlot {
 pub struct Offender {
     pub limit: String,
     pub name: String,
-    /// At least.
+    /// A lower bound.
     pub refusals: u64,
     pub is_observed: bool,
 }
 
 impl Offenders {
     pub fn note(&self, id: Id, name: impl FnOnce() -> String) {
-        let mut permits = self.0.lock();
-        if let Some(slot) = permits.iter_mut().find(|slot| slot.id == id) {
+        let mut slots = self.0.lock();
+        if let Some(slot) = slots.iter_mut().find(|slot| slot.id == id) {
             slot.count += 1;
-        } else if permits.len() < SEATS {
-            permits.push(OffenderSlot { id, name: name(), count: 1, inherited: 0 });
-        } else if let Some(least) = permits.iter_mut().min_by_key(|slot| slot.count) {
+        } else if slots.len() < MAX_SLOTS {
+            slots.push(OffenderSlot { id, name: name(), count: 1, inherited: 0 });
+        } else if let Some(least) = slots.iter_mut().min_by_key(|slot| slot.count) {
             *least =
                 OffenderSlot { id, name: name(), count: least.count + 1, inherited: least.count };
         }
@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_heavy_caller_keeps_its_seat_among_any_number_of_light_ones() {
+    fn a_heavy_caller_stays_listed_among_any_number_of_light_ones() {
         let offenders = Offenders::default();
         for light in 10..10_000 {
             offenders.note(Id(light), String::new);
@@ -64,6 +64,6 @@ mod tests {
         }
         let list = offenders.list("a", false);
         let worst = list.iter().max_by_key(|one| one.refusals).unwrap();
-        assert_eq!((list.len(), &*worst.name, worst.refusals), (SEATS, "heavy", 9990));
+        assert_eq!((list.len(), &*worst.name, worst.refusals), (MAX_SLOTS, "heavy", 9990));
     }
 }

@@ -1,4 +1,4 @@
-//! Words a 429. `RateLimit` and `RateLimit-Policy` follow draft-ietf-httpapi-ratelimit-headers-10.
+//! Builds a 429. `RateLimit` and `RateLimit-Policy` follow draft-ietf-httpapi-ratelimit-headers-10.
 
 use std::time::Duration;
 
@@ -14,20 +14,20 @@ pub enum Quota {
     InFlight(u32),
 }
 
-/// Keeps its last wording, since a flood is told the same thing again and again.
+/// Caches the last refusal, since a flood gets the same response many times.
 #[derive(Default)]
 pub struct CachedRefusal(Mutex<Option<(u64, Problem)>>);
 
 impl CachedRefusal {
-    pub fn word(&self, limit: &str, per: &[Per], quota: Quota, wait: Duration) -> Problem {
+    pub fn problem(&self, limit: &str, per: &[Per], quota: Quota, wait: Duration) -> Problem {
         let seconds = whole_seconds(wait).max(1);
         let mut last = self.0.lock();
         last.take_if(|(worded_for, _)| *worded_for != seconds);
-        last.get_or_insert_with(|| (seconds, worded(limit, per, quota, seconds))).1.clone()
+        last.get_or_insert_with(|| (seconds, build(limit, per, quota, seconds))).1.clone()
     }
 }
 
-fn worded(limit: &str, per: &[Per], quota: Quota, seconds: u64) -> Problem {
+fn build(limit: &str, per: &[Per], quota: Quota, seconds: u64) -> Problem {
     let (amount, policy) = match quota {
         Quota::Rate(rate) => {
             // The draft has no window shorter than a second.

@@ -22,7 +22,7 @@ pub struct TierRate {
     pub shared: SharedRate,
 }
 
-/// In each place, `None` is unlimited.
+/// In every field, `None` means unlimited.
 pub struct Tiers {
     per: Vec<Per>,
     usual: Tier,
@@ -34,14 +34,14 @@ pub struct Tiers {
 
 impl Tier {
     fn new(config: config::Allowance) -> Self {
-        let pace = |written: Rate| {
+        let tier_rate = |written: Rate| {
             let burst = config.burst.map_or(written.count, Into::into);
             let per_second = f64::from(written.count) / written.period.as_secs_f64();
             let shared = SharedRate::new(per_second, burst.into());
             TierRate { written, alone: Allowance::new(written, config.burst), shared }
         };
         Self {
-            rate: config.rate.map(pace),
+            rate: config.rate.map(tier_rate),
             in_flight: config.in_flight.map(Into::into),
             too_fast: CachedRefusal::default(),
             too_many: CachedRefusal::default(),

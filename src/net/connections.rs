@@ -92,7 +92,7 @@ impl Guard {
         let mut work = pin!(work);
         let mut is_registered = false;
         poll_fn(|cx| {
-            // A task keeps its waker, so one registration spares every later poll a lock.
+            // A task keeps its waker, so registering once avoids a lock on every later poll.
             if !std::mem::replace(&mut is_registered, true) {
                 self.connections.open.lock()[self.slot].task = Some(cx.waker().clone());
             }

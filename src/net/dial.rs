@@ -57,36 +57,40 @@ impl Dialer {
         self.own_ports.store(ports.into());
     }
 
-    pub async fn dial(&self, address: &Address, reach: AddressSource) -> Result<Stream, DialError> {
+    pub async fn dial(
+        &self,
+        address: &Address,
+        source: AddressSource,
+    ) -> Result<Stream, DialError> {
         match address {
-            Address::Ip(target) => self.first_to_answer(&[*target], reach).await,
+            Address::Ip(target) => self.first_to_answer(&[*target], source).await,
             Address::Name(host, port) => {
-                self.first_to_answer(&resolve(host, *port).await?, reach).await
+                self.first_to_answer(&resolve(host, *port).await?, source).await
             }
             Address::Unix(path) => in_time(connect_unix(path)).await.map(Stream::unix),
         }
     }
 
-    /// The handshake has as long again as the connection.
+    /// The TLS handshake gets its own timeout, as long as the connect timeout.
     pub async fn dial_with(
         &self,
         address: &Address,
-        reach: AddressSource,
+        source: AddressSource,
         tls: Option<&Connector>,
         alpn: Alpn,
     ) -> Result<Stream, DialError> {
-        let stream = self.dial(address, reach).await?;
+        let stream = self.dial(address, source).await?;
         let Some(tls) = tls else { return Ok(stream) };
-        let secured = timeout(CONNECT_TIMEOUT, Box::pin(tls.secure(stream, address, alpn))).await;
-        secured.map_err(|_| DialError::TimedOut)?.map_err(DialError::Handshake)
+        let handshake = timeout(CONNECT_TIMEOUT, Box::pin(tls.secure(stream, address, alpn))).await;
+        handshake.map_err(|_| DialError::TimedOut)?.map_err(DialError::Handshake)
     }
 
     async fn first_to_answer(
         &self,
         targets: &[SocketAddr],
-        reach: AddressSource,
+        source: AddressSource,
     ) -> Result<Stream, DialError> {
-        if targets.iter().any(|&target| self.is_own(target, reach)) {
+        if targets.iter().any(|&target| self.is_own(target, source)) {
             return Err(DialError::OwnPort);
         }
         let mut first_failure = None;
@@ -99,7 +103,7 @@ impl Dialer {
         Err(first_failure.unwrap_or_else(|| DialError::Unresolved(io::ErrorKind::NotFound.into())))
     }
 
-    fn is_own(&self, target: SocketAddr, reach: AddressSource) -> bool {
+    fn is_own(&self, target: SocketAddr, source: AddressSource) -> bool {
         let ip = match target.ip().to_canonical() {
             // The kernel sends these to loopback.
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
@@ -108,7 +112,7 @@ impl Dialer {
         };
         let target = Listen((ip, target.port()).into());
         let own_ports = self.own_ports.load();
-        own_ports.iter().filter(|own| !(own.is_inbound && reach == AddressSource::Endpoint)).any(
+        own_ports.iter().filter(|own| !(own.is_inbound && source == AddressSource::Endpoint)).any(
             |own| {
                 // Only an address of this host can be bound.
                 Listen(own.address).clashes_with(target) && UdpSocket::bind((ip, 0)).is_ok()

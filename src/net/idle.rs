@@ -1,4 +1,4 @@
-//! The connections that wait for a request, and so can make way when files run short.
+//! Idle connections, which can be evicted when file descriptors run short.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,11 +8,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Until then, a caller that has just connected is about to speak.
+/// A newer connection is not evicted, since its request is probably on the way.
 const DISMISSIBLE_AFTER: Duration = Duration::from_secs(1);
 
-/// Of the whole process, as its files are.
-static RESTING: Mutex<BTreeMap<IdleKey, Waker>> = Mutex::new(BTreeMap::new());
+/// Shared by the whole process, like its file descriptors.
+static IDLE: Mutex<BTreeMap<IdleKey, Waker>> = Mutex::new(BTreeMap::new());
 
 type IdleKey = (Instant, u64);
 
@@ -22,27 +22,26 @@ impl IdleConnection {
     pub fn since(began: Instant, task: &Waker) -> Self {
         static NUMBER: AtomicU64 = AtomicU64::new(0);
         let key = (began, NUMBER.fetch_add(1, Ordering::Relaxed));
-        RESTING.lock().insert(key, task.clone());
+        IDLE.lock().insert(key, task.clone());
         Self(key)
     }
 
     pub fn is_dismissed(&self) -> bool {
-        !RESTING.lock().contains_key(&self.0)
+        !IDLE.lock().contains_key(&self.0)
     }
 }
 
 impl Drop for IdleConnection {
     fn drop(&mut self) {
-        RESTING.lock().remove(&self.0);
+        IDLE.lock().remove(&self.0);
     }
 }
 
-/// Ends those that have been silent for longest, and says whether there was one.
+/// Evicts the connections that have been idle longest, and returns whether there were any.
 pub(super) fn dismiss(most: usize, now: Instant) -> bool {
-    let mut resting = RESTING.lock();
+    let mut idle = IDLE.lock();
     let oldest = || {
-        let entry =
-            resting.first_entry().filter(|entry| now > entry.key().0 + DISMISSIBLE_AFTER)?;
+        let entry = idle.first_entry().filter(|entry| now > entry.key().0 + DISMISSIBLE_AFTER)?;
         entry.remove().wake();
         Some(())
     };

@@ -17,7 +17,7 @@ use super::{DrainPhase, Guard, idle};
 const BACKLOG: i32 = 4096;
 /// Caps the connections, and so their memory, where the system allows more.
 const MAX_FILES: u64 = 1 << 18;
-/// Many, so that most newcomers take a freed number, and few one from the reserve.
+/// Evicting many at once lets most new connections reuse a descriptor, and spares the reserve.
 const DISMISSED_AT_ONCE: usize = 16;
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -41,7 +41,7 @@ pub struct Accepted {
     pub room: FileHeadroom,
 }
 
-/// How many files are left. The last are for finishing the requests that were let in.
+/// How many file descriptors are left. The last ones are reserved for requests already admitted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum FileHeadroom {
     Enough,
@@ -49,7 +49,7 @@ pub enum FileHeadroom {
     ForThePodItself,
 }
 
-/// A socket gets the lowest free number, which so tells how many files are in use.
+/// A socket gets the lowest free descriptor, so its number shows how many are in use.
 fn judge((socket, peer): (TcpStream, SocketAddr), files: u64) -> io::Result<Accepted> {
     let in_use = u64::from(socket.as_raw_fd().unsigned_abs());
     let room = match 16 * in_use / files.max(1) {

@@ -25,7 +25,7 @@ pub const MAX_JOINED_BYTES: usize = 8 << 10;
 
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 const LINGER_TOTAL: Duration = Duration::from_mins(1);
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const CHECK_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Stream {
     socket: StreamKind,
@@ -33,7 +33,7 @@ pub struct Stream {
     ahead: Bytes,
     resets_on_drop: bool,
     reader_limit_ms: Option<u32>,
-    /// The kernel is given it when a write first has to wait.
+    /// The limit is passed to the kernel when a write first blocks.
     is_reader_limit_set: bool,
 }
 
@@ -82,7 +82,7 @@ impl Stream {
         match &self.socket {
             StreamKind::Tcp(socket) => Some(socket),
             StreamKind::Unix(_) => None,
-            StreamKind::Tls(secured) => secured.inner().as_tcp(),
+            StreamKind::Tls(tls_stream) => tls_stream.inner().as_tcp(),
         }
     }
 
@@ -134,7 +134,7 @@ impl Stream {
         self.noting_wait(written)
     }
 
-    /// How long the peer may take nothing of what is waiting for it, before the connection ends.
+    /// Sets how long the peer may read nothing of its pending data before the connection ends.
     pub fn wait_for_reader(&mut self, limit: Option<Duration>) {
         // Linux takes no more than this.
         let limit = limit.map(|limit| i32::try_from(limit.as_millis()).unwrap_or(i32::MAX));
@@ -168,16 +168,17 @@ impl Stream {
         match &self.socket {
             StreamKind::Tcp(socket) => !matches!(socket.take_error(), Ok(None)),
             StreamKind::Unix(socket) => !matches!(socket.take_error(), Ok(None)),
-            StreamKind::Tls(secured) => secured.inner().is_broken(),
+            StreamKind::Tls(tls_stream) => tls_stream.inner().is_broken(),
         }
     }
 
-    /// While set, dropping the stream resets it, so that what was cut short cannot pass for whole.
+    /// While set, dropping the stream resets it, so that a truncated message does not look
+    /// complete.
     pub fn reset_on_drop(&mut self, resets: bool) {
         self.resets_on_drop = resets;
     }
 
-    /// What waits in the kernel for a slow reader can no longer be overtaken or dropped.
+    /// Keeps the kernel's send queue short, since data there can no longer be overtaken or dropped.
     pub fn keep_little_unsent(&self) {
         #[cfg(target_os = "linux")]
         if let Some(socket) = self.as_tcp() {
@@ -192,9 +193,10 @@ impl Stream {
             // After a shutdown, the kernel would no longer say what it has yet to send.
             while self.has_unsent_bytes() {
                 discarded.clear();
-                if let Ok(Ok(0) | Err(_)) = timeout(LOOK_EVERY, self.read_buf(&mut discarded)).await
+                if let Ok(Ok(0) | Err(_)) =
+                    timeout(CHECK_EVERY, self.read_buf(&mut discarded)).await
                 {
-                    sleep(LOOK_EVERY).await;
+                    sleep(CHECK_EVERY).await;
                 }
             }
             let _ = self.shutdown().await;
@@ -213,12 +215,13 @@ impl Stream {
         }
     }
 
-    /// Asks the kernel. A read says only what the runtime has heard so far.
+    /// Whether no input is waiting. Asks the kernel, since a read sees only what the runtime has
+    /// polled.
     pub fn is_silent(&self) -> bool {
         let socket = match &self.socket {
             StreamKind::Tcp(socket) => PollFd::new(socket, PollFlags::IN),
             StreamKind::Unix(socket) => PollFd::new(socket, PollFlags::IN),
-            StreamKind::Tls(secured) => return secured.inner().is_silent(),
+            StreamKind::Tls(tls_stream) => return tls_stream.inner().is_silent(),
         };
         rustix::event::poll(&mut [socket], Some(&Timespec::default())) != Ok(1)
     }
@@ -238,8 +241,9 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if let (true, Some(socket)) = (self.resets_on_drop, self.as_tcp()) {
             let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
-        } else if let (false, StreamKind::Tls(secured)) = (self.resets_on_drop, &mut self.socket) {
-            secured.say_goodbye();
+        } else if let (false, StreamKind::Tls(tls_stream)) = (self.resets_on_drop, &mut self.socket)
+        {
+            tls_stream.send_close_notify();
         }
     }
 }

@@ -1,4 +1,5 @@
-//! A TLS connection that behaves like a plain one: what it has said is written, is written.
+//! A TLS connection that behaves like a plain one: bytes reported as written have reached the
+//! socket.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -24,8 +25,9 @@ impl TlsSocket {
         self.tls.get_ref().0
     }
 
-    /// Without this, the peer could not tell an orderly close from a cut.
-    pub fn say_goodbye(&mut self) {
+    /// Sends `close_notify`, without which the peer could not tell an orderly close from
+    /// truncation.
+    pub fn send_close_notify(&mut self) {
         let _ = Pin::new(&mut self.tls).poll_shutdown(&mut Context::from_waker(Waker::noop()));
     }
 }

@@ -34,7 +34,7 @@ pub async fn open(config: &Cluster) -> RedisResult<(Client, RedisConnection)> {
         AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
     let mut single = client.get_multiplexed_async_connection_with_config(&untimed).await?;
 
-    // A user who may not ask is taken to have one server.
+    // If the user may not run INFO, assume a single server.
     let about = redis::cmd("INFO").arg("cluster").query_async::<String>(&mut single).await;
     if !about.is_ok_and(|about| about.contains("cluster_enabled:1")) {
         return Ok((client, RedisConnection::Single(single)));

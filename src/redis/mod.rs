@@ -19,10 +19,11 @@ use crate::net::{Task, spawn_owned};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counter, METRICS};
 
-/// Of every key and message. Sidecars of two formats would not see each other's.
+/// The format version of every key and message. Sidecars of two formats do not see each other's
+/// data.
 const FORMAT: u32 = 1;
-/// Redis counts as away when an answer takes longer.
-pub const PATIENCE: Duration = Duration::from_secs(1);
+/// Redis counts as unavailable when a reply takes longer.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// The jitter adds up to as much again, so that sidecars do not all come back at once.
 const BACKOFF: ConstantBuilder =
@@ -60,7 +61,7 @@ impl RedisLink {
         }));
     }
 
-    /// `None` while Redis is away.
+    /// `None` while Redis is unavailable.
     pub fn session(&self) -> Option<Rc<RedisSession>> {
         self.session.borrow().clone().filter(|session| session.failure.borrow().is_none())
     }
@@ -111,7 +112,7 @@ async fn stay_connected(config: config::Cluster, current: watch::Sender<Option<R
 
 impl RedisSession {
     async fn open(config: &config::Cluster, commands: Arc<Counter>) -> RedisResult<Self> {
-        let (client, connection) = within(3 * PATIENCE, connection::open(config)).await?;
+        let (client, connection) = within(3 * REPLY_TIMEOUT, connection::open(config)).await?;
         let prefix = format!("{}:{FORMAT}", config.prefix);
         let session = Self {
             prefix,
@@ -147,11 +148,11 @@ impl RedisSession {
 
     async fn send<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> RedisResult<T> {
         self.commands.inc();
-        within(PATIENCE, self.connection.run(script)).await
+        within(REPLY_TIMEOUT, self.connection.run(script)).await
     }
 
     pub async fn subscriber(&self) -> RedisResult<PubSub> {
-        within(3 * PATIENCE, self.client.get_async_pubsub()).await
+        within(3 * REPLY_TIMEOUT, self.client.get_async_pubsub()).await
     }
 
     /// Even a refusal ends the session, since after a failover only a new connection helps.

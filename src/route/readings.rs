@@ -1,4 +1,4 @@
-//! The ways in which servers read a path, so that no spelling is a way round a rule.
+//! The ways in which servers read a path, so that no way of writing it can bypass a rule.
 
 use std::cell::OnceCell;
 

@@ -142,7 +142,8 @@ impl Capacity {
     pub fn finish(&mut self, turn: u64, sample: Option<Sample>, now: f64) {
         let Some(admission) = turn.checked_sub(self.first_turn) else { return };
         if let Phase::Probing { unfinished, .. } = &mut self.phase {
-            // A probe hears out the first that it let in. The first to finish would be the fastest.
+            // A probe waits for the first requests admitted. The first to finish would be the
+            // fastest.
             if admission >= SAMPLES.into() {
                 return;
             }
@@ -253,7 +254,7 @@ impl Capacity {
         self.enter(Phase::Limiting { limit, probe_at: now + pause, must_beat }, now);
     }
 
-    /// Lifts a limit that does not help, and takes each kind's latest times for its usual ones.
+    /// Lifts a limit that does not help, and makes each kind's latest latency its baseline.
     fn give_up(&mut self, now: f64) {
         for usual in &mut self.usual {
             usual.took = usual.recent_mean().or(usual.previous).unwrap_or(usual.took);

@@ -9,7 +9,7 @@ use super::capacity::{Capacity, Sample};
 use super::kind::Kind;
 
 const MAX_WAITING: usize = 4096;
-/// In an overload, only enough wait to keep the app fed.
+/// In an overload, the queue is only long enough to keep the app busy.
 const WAITING_IN_OVERLOAD: std::ops::RangeInclusive<usize> = 8..=256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,11 +120,11 @@ impl<W> Gate<W> {
         }
     }
 
-    /// A burst may wait. Only a queue that stands, before an app known to be full, is cut short.
+    /// A burst may wait. Only a standing queue is cut, and only when the app is known to be full.
     fn excess(&mut self, limit: usize, now: f64) -> Option<Ticket> {
         let (&oldest, waiting) = self.waiting.first_key_value()?;
-        let patience = self.max_wait.max(2.0 * self.capacity.latency());
-        let is_overdue = now - waiting.since > patience && self.capacity.is_confirmed();
+        let allowed_wait = self.max_wait.max(2.0 * self.capacity.latency());
+        let is_overdue = now - waiting.since > allowed_wait && self.capacity.is_confirmed();
         self.is_overloaded |= is_overdue;
         let room = if self.is_overloaded {
             limit.clamp(*WAITING_IN_OVERLOAD.start(), *WAITING_IN_OVERLOAD.end())

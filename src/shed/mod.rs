@@ -22,12 +22,12 @@ use crate::http::{Outcome, Problem, Request, ResponseClass, Stage, fields};
 use crate::route::PathReadings;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
-/// Anyone can claim to be a probe, so only this many at once are taken at their word.
+/// Anyone can claim to be a probe, so only this many at once are trusted.
 const MAX_PROBES: usize = 4;
 /// A longer upload's time says more about its caller than about the app.
 const MAX_TIMED_UPLOAD: u64 = 64 << 10;
-/// A waiting request moves time on itself, in case nothing else does.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// A waiting request runs the gate this often, in case nothing else does.
+const CHECK_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Shedder {
     config: config::Shed,
@@ -39,7 +39,7 @@ pub struct Shedder {
     limit: Arc<Gauge>,
 }
 
-/// A request's place in the queue or in the app, until it is dropped.
+/// A request's slot in the queue or in the app, held until this is dropped.
 struct Admission<'a> {
     shedder: &'a Shedder,
     ticket: Ticket,
@@ -111,7 +111,7 @@ impl Shedder {
         let admission = Admission { shedder: self, ticket, timed_as: None };
         let mut heard = verdict.try_recv().ok();
         while heard.is_none() {
-            match timeout(LOOK_EVERY, &mut verdict).await {
+            match timeout(CHECK_EVERY, &mut verdict).await {
                 Ok(said) => heard = Some(said.unwrap_or(Verdict::Refuse)),
                 Err(_) => self.change(Instant::now(), |_, _| ()),
             }
@@ -131,7 +131,7 @@ impl Shedder {
         let now = now.saturating_duration_since(self.epoch).as_secs_f64();
         let mut gate = self.gate.lock();
         let result = change(&mut gate, now);
-        // A request that has gone meanwhile gives its place back as it is dropped.
+        // If the request has gone meanwhile, dropping it frees its slot.
         gate.decide(now, |waiter, verdict| _ = waiter.send(verdict));
         result
     }

@@ -50,7 +50,7 @@ impl DrainSchedule {
         }
     }
 
-    /// Moves the listeners on. Once they are done, says how many connections were cut.
+    /// Advances the listeners' drain. Once they are done, returns how many connections were cut.
     fn apply<T>(self, listeners: &mut Listeners<T>, side: &str, now: Instant) -> Option<usize> {
         let phase = self.phase(now);
         let cut = if phase == DrainPhase::Cut { listeners.list() } else { Vec::new() };

@@ -31,7 +31,9 @@ pub async fn shake_hands(
         Err(HandshakeError::NoIdentity) => {
             note(peer, ("no_identity", "has a certificate with no SPIFFE ID"), None);
         }
-        Err(HandshakeError::Flawed(flaw, error)) => note(peer, flaw.explained(), Some(&error)),
+        Err(HandshakeError::Failed(failure, error)) => {
+            note(peer, failure.explained(), Some(&error))
+        }
         Err(HandshakeError::Plain(mut stream)) => {
             note(peer, ("plain", "does not speak TLS, and `tls.mode` is `strict`"), None);
             stream.reset_on_drop(!is_http);
@@ -48,7 +50,7 @@ pub fn plain_refused() -> Problem {
 }
 
 fn note(peer: IpAddr, (reason, words): (&'static str, &str), error: Option<&std::io::Error>) {
-    /// Apart for each reason, so that a common one does not hide a rare one.
+    /// One for each reason, so that a common reason does not hide a rare one in the log.
     type RefusalCount = (Arc<Counter>, Throttle);
     static TALLIES: LazyLock<Mutex<HashMap<&str, RefusalCount>>> = LazyLock::new(Mutex::default);
     let mut tallies = TALLIES.lock();

@@ -37,7 +37,7 @@ pub struct PortConnection<P> {
     original_dst: Option<Box<OriginalDst>>,
 }
 
-/// Who has spoken first, on a connection that may carry anything.
+/// Which side sent first, on a connection that may carry any protocol.
 enum First {
     Caller,
     Server,
@@ -57,7 +57,7 @@ impl<P: Router> PortConnection<P> {
         }
     }
 
-    /// For when files are running out.
+    /// Refuses the connection, because file descriptors are running out.
     pub async fn turn_away(self, mut stream: Stream, room: FileHeadroom) {
         let settings = self.listener.settings.load_full();
         self.count(|meter| meter.count_error(ProxyError::ConnectionLimit));
@@ -72,7 +72,7 @@ impl<P: Router> PortConnection<P> {
         }
     }
 
-    /// Gives the stream back if it carries HTTP, and otherwise sees it to its end.
+    /// Returns the stream if it carries HTTP. Otherwise handles the connection to its end.
     async fn open(&mut self, mut stream: Stream, guard: &Guard) -> Option<Stream> {
         let settings = self.listener.settings.load_full();
         self.original_dst = settings.original_dst(|| stream.ends()).await.map(Box::new);

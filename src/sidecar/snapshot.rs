@@ -1,4 +1,4 @@
-//! One config, built into what requests use. It carries over whatever the last one can still give.
+//! One config, built into what requests use. Unchanged parts are reused from the previous snapshot.
 
 use std::sync::Arc;
 

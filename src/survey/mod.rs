@@ -64,7 +64,7 @@ struct PendingCall {
     key: Key,
     /// Absent for what no cache could answer.
     lookup: Option<(SeenLookup, HeaderMap)>,
-    place: u64,
+    path_digest: u64,
     trace: Option<u128>,
     has_scope: bool,
     is_write: bool,
@@ -122,7 +122,7 @@ impl Survey {
             path: uri.path().to_owned(),
             key,
             lookup,
-            place: digest(&(server, uri.path())),
+            path_digest: digest(&(server, uri.path())),
             trace: trace::extract(headers)
                 .map(|own| u128::from_be_bytes(own.trace_id().to_bytes())),
             has_scope: request.hints().has_scope_token,
@@ -180,7 +180,7 @@ impl PendingCall {
         forwarding.with_trace += u64::from(self.trace.is_some());
         forwarding.with_state += u64::from(self.has_scope);
         if self.is_write {
-            repeats.note_write(self.place, ended);
+            repeats.note_write(self.path_digest, ended);
         }
         let Some(shape) = shapes.of(&self.service, &self.route, &self.method, &self.path) else {
             return;
@@ -188,8 +188,13 @@ impl PendingCall {
         shape.counts.calls += 1;
         let mut hits = 0;
         if let Some(((lookup, headers), answer)) = self.lookup.as_ref().zip(answer) {
-            let seen =
-                repeats::Seen { answer: answer.0, is_shareable, place: self.place, sent, ended };
+            let seen = repeats::Seen {
+                answer: answer.0,
+                is_shareable,
+                path_digest: self.path_digest,
+                sent,
+                ended,
+            };
             hits = repeats.note_lookup(lookup, headers, &seen, shape);
         }
         let Some(trace) = self.trace else { return };

@@ -55,8 +55,8 @@ pub struct SeenLookup {
 pub struct Seen {
     pub answer: u64,
     pub is_shareable: bool,
-    /// Of the path, which a write outdates.
-    pub place: u64,
+    /// A digest of the path alone, since a write invalidates every query of a path.
+    pub path_digest: u64,
     pub sent: u64,
     pub ended: u64,
 }
@@ -69,8 +69,8 @@ impl SeenLookup {
 }
 
 impl Repeats {
-    pub fn note_write(&mut self, place: u64, now: u64) {
-        *self.writes.of(place) = now;
+    pub fn note_write(&mut self, path_digest: u64, now: u64) {
+        *self.writes.of(path_digest) = now;
     }
 
     /// Gives a bit for each TTL at which it would have been a hit.
@@ -81,7 +81,7 @@ impl Repeats {
         seen: &Seen,
         shape: &mut Shape,
     ) -> u8 {
-        let (counts, written) = (&mut shape.counts, *self.writes.of(seen.place));
+        let (counts, written) = (&mut shape.counts, *self.writes.of(seen.path_digest));
         let is_live = |sent: u64, ttl: u64| {
             sent > written && seen.sent < sent + ttl * 10_000 * PERCENT_OF_TTL
         };
@@ -149,7 +149,7 @@ mod tests {
             if write_at == Some(second) {
                 repeats.note_write(7, sent);
             }
-            let seen = Seen { answer, is_shareable: true, place: 7, sent, ended: sent };
+            let seen = Seen { answer, is_shareable: true, path_digest: 7, sent, ended: sent };
             repeats.note_lookup(
                 &SeenLookup::new(digest(&line), 7, &headers, false),
                 &headers,

@@ -11,7 +11,7 @@ const MAX_SHAPES: usize = 1024;
 const MAX_SEGMENTS: usize = 12;
 const MAX_LETTERS_IN_A_ROW: usize = 18;
 const MAX_WORD_BYTES: usize = 32;
-/// So many words in one place are the values of a parameter. An API has more names near its root.
+/// This many different words at one position mean a parameter. An API has more names near its root.
 const WORDS_OF_A_PARAMETER: [usize; 3] = [96, 32, 16];
 const ANY: &str = "{}";
 

@@ -1,4 +1,4 @@
-//! A table of a fixed size, in which a new key takes the place of the least recently used of four.
+//! A fixed-size table, in which a new key evicts the least recently used of four.
 
 const WAYS: usize = 4;
 

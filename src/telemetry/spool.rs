@@ -12,7 +12,7 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_BYTES_FOR_REQUESTS: usize = MAX_BYTES / 4 * 3;
 /// Lets the lines of a busy moment share a write.
 const PAUSE: Duration = Duration::from_millis(2);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static SPOOL: Mutex<Spool> = Mutex::new(Spool { lines: Vec::new(), is_writing: false });
 static FILLED: Condvar = Condvar::new();
@@ -43,7 +43,7 @@ impl Write for SpoolWriter {
     }
 }
 
-/// Counts a line as dropped if there is none.
+/// Counts a line as dropped if there is no room.
 pub fn has_room_for_request() -> bool {
     let has_room = SPOOL.lock().lines.len() < MAX_BYTES_FOR_REQUESTS;
     if !has_room {
@@ -59,7 +59,7 @@ pub fn start() -> io::Result<()> {
 /// Before the process ends.
 pub fn flush() {
     let is_busy = |spool: &mut Spool| spool.is_writing || !spool.lines.is_empty();
-    EMPTIED.wait_while_for(&mut SPOOL.lock(), is_busy, FLUSH_PATIENCE);
+    EMPTIED.wait_while_for(&mut SPOOL.lock(), is_busy, FLUSH_TIMEOUT);
 }
 
 fn write_for_ever() {

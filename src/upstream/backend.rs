@@ -17,7 +17,7 @@ use crate::route::Address;
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
 
-/// How a service is connected to. All of its routes have the same.
+/// How to connect to a service. All of its routes share one policy.
 #[derive(Default)]
 pub struct ClientPolicy {
     pub endpoints: Option<Arc<Endpoints>>,
@@ -87,7 +87,7 @@ impl<'a> Backend<'a> {
         self.policy?.outside_tls()
     }
 
-    pub fn reach(self) -> AddressSource {
+    pub fn source(self) -> AddressSource {
         match self.destination {
             Destination::App(_) => AddressSource::App,
             Destination::Endpoints => AddressSource::Endpoint,
@@ -96,7 +96,8 @@ impl<'a> Backend<'a> {
     }
 }
 
-/// An outside service knows itself by its own name, and not by the one that the app uses.
+/// Addresses the request to the external service's own name, which may differ from the app's name
+/// for it.
 pub fn address_to_outside(request: &mut Request, tls: &Connector) {
     let host = tls
         .server_name

@@ -9,24 +9,25 @@ use tokio::time::Instant;
 
 use super::endpoints::Endpoint;
 
-/// Latencies within this factor, or this many seconds, differ by chance.
-const ALIKE: f64 = 2.0;
+/// Latencies within this factor, or this many seconds, count as equal.
+const SAME_LATENCY_FACTOR: f64 = 2.0;
 const SLACK: f64 = 0.002;
-/// A hash's own endpoint is passed over when it has this many times the mean load, and at least the other.
-const MOST_OF_MEAN: f64 = 1.25;
-const LEAST_BOUND: f64 = 8.0;
-/// So many draws that find none in good health, and all are looked at.
+/// Hashing skips an endpoint whose load reaches both this multiple of the mean and
+/// `MIN_LOAD_BOUND`.
+const MAX_LOAD_FACTOR: f64 = 1.25;
+const MIN_LOAD_BOUND: f64 = 8.0;
+/// After this many random draws find no usable endpoint, the whole list is searched.
 const DRAWS: usize = 16;
 
 pub struct Choice<'a> {
     pub endpoints: &'a [Arc<Endpoint>],
-    /// The hashes of those that are not to be chosen again.
+    /// The hashes of the endpoints that this request has already tried.
     pub tried: &'a [u64],
     pub warm_up: Duration,
     pub now: Instant,
 }
 
-/// The same in every sidecar, so that all send one customer to the same place.
+/// The same in every sidecar, so that all send one customer to the same endpoint.
 pub fn stable_hash(parts: &[&[u8]]) -> u64 {
     let mut hasher = blake3::Hasher::new();
     for part in parts {
@@ -36,7 +37,7 @@ pub fn stable_hash(parts: &[&[u8]]) -> u64 {
 }
 
 impl<'a> Choice<'a> {
-    /// When all that are left are out, the one that would be back first.
+    /// If every untried endpoint is ejected, picks the one whose ejection ends first.
     pub fn make(&self, affinity: Option<u64>) -> Option<&'a Arc<Endpoint>> {
         let chosen = affinity.map_or_else(|| self.better_of_two(), |key| self.by_hash(key));
         chosen.or_else(|| self.untried().min_by_key(|one| one.health.lock().out_until(self.now)))
@@ -56,7 +57,7 @@ impl<'a> Choice<'a> {
         let Some(second) = draw(Some(first)) else { return Some(first) };
         let (better, worse) =
             if self.is_better(second, first) { (second, first) } else { (first, second) };
-        // One that fails at once always looks idle, so its failures must count against it as well.
+        // An endpoint that fails fast always looks idle, so its failures must count too.
         let [own, other] =
             [better, worse].map(|one| one.health.lock().weight(self.warm_up, self.now));
         Some(if own >= other || rand::random_bool(own / other) { better } else { worse })
@@ -66,8 +67,9 @@ impl<'a> Choice<'a> {
         let latency =
             |own: &Endpoint| own.health.lock().latency(self.now).map(|seconds| seconds + SLACK);
         let slowness = latency(one).zip(latency(other)).map(|(own, other)| own / other);
-        let slowness =
-            slowness.filter(|factor| !(1.0 / ALIKE..=ALIKE).contains(factor)).unwrap_or(1.0);
+        let slowness = slowness
+            .filter(|factor| !(1.0 / SAME_LATENCY_FACTOR..=SAME_LATENCY_FACTOR).contains(factor))
+            .unwrap_or(1.0);
         slowness * (one.load() + 1.0) < other.load() + 1.0
     }
 
@@ -77,11 +79,11 @@ impl<'a> Choice<'a> {
             self.endpoints.iter().filter(|one| self.is_usable(one)).collect();
         let (load, count) =
             usable.iter().fold((1.0, 0.0), |(load, count), one| (load + one.load(), count + 1.0));
-        let bound = (MOST_OF_MEAN * load / count).max(LEAST_BOUND);
+        let bound = (MAX_LOAD_FACTOR * load / count).max(MIN_LOAD_BOUND);
         // A warming endpoint takes over its keys a few at a time, and keeps each.
-        let place = f64::from(key.to_le_bytes()[0]) / 256.0;
+        let key_fraction = f64::from(key.to_le_bytes()[0]) / 256.0;
         let rank = |one: &&Arc<Endpoint>| {
-            (one.load() < bound, place < self.warmth(one), mix(key ^ one.hash))
+            (one.load() < bound, key_fraction < self.warmth(one), mix(key ^ one.hash))
         };
         usable.into_iter().max_by_key(rank)
     }

@@ -48,7 +48,7 @@ impl Discovery {
         let resolver =
             (!names.is_empty()).then(|| self.resolver.get_or_init(|| self.build()).clone());
         let Some(resolver) = resolver.flatten() else {
-            // Any name is then left to the system, for each new connection.
+            // Without a resolver, the system resolves the name for each new connection.
             endpoints.set(wanted.iter().cloned(), Instant::now());
             return None;
         };
@@ -57,9 +57,9 @@ impl Discovery {
         }
         endpoints.set_pending(names.len());
         let (endpoints, found) = (Arc::clone(endpoints), RefCell::default());
-        let follower = Rc::new(DnsWatcher { resolver, endpoints, fixed, names, found });
+        let watcher = Rc::new(DnsWatcher { resolver, endpoints, fixed, names, found });
         Some(spawn_owned(async move {
-            join_all((0..follower.names.len()).map(|at| follower.follow(at))).await;
+            join_all((0..watcher.names.len()).map(|at| watcher.follow(at))).await;
         }))
     }
 
@@ -99,7 +99,7 @@ struct DnsWatcher {
     endpoints: Arc<Endpoints>,
     fixed: Vec<Address>,
     names: Vec<Address>,
-    /// By a name's place: its last addresses, or none if it has only failed.
+    /// Each name's last addresses, by its index in `names`. Empty if every lookup has failed.
     found: RefCell<BTreeMap<usize, Vec<Address>>>,
 }
 

@@ -1,4 +1,4 @@
-//! A service's endpoints. They are always given as a whole, from whatever source.
+//! A service's endpoints. Every source replaces the whole set at once.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -20,13 +20,13 @@ use crate::telemetry::{Counter, Gauge, METRICS};
 
 const MAX_ENDPOINTS: usize = 4096;
 const WARM_UP: Duration = Duration::from_secs(10);
-const FIRST_LOOKUP_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Endpoints {
     current: ArcSwap<Vec<Arc<Endpoint>>>,
     /// Names that have not had their first lookup.
     pending: AtomicU32,
-    /// Whether any of them is a name, as against a list of addresses.
+    /// Whether any endpoint is given as a DNS name.
     has_names: AtomicBool,
     changed: Notify,
     warm_up: Duration,
@@ -56,12 +56,12 @@ pub struct EndpointCall<'a> {
     pub endpoint: Arc<Endpoint>,
     began: Instant,
     pub sample: HealthSample,
-    /// Being dropped from then on means that the endpoint was too slow, and not that the caller left.
+    /// A call dropped after this time counts as the endpoint's failure, not as a hang-up.
     pub times_out_at: Option<Instant>,
 }
 
 impl Endpoints {
-    /// Those that `previous` also has stay as healthy and as warm as they were.
+    /// Endpoints that `previous` also has keep their health and warm-up state.
     pub fn new(service: &str, warm_up: Option<Duration>, previous: Option<&Self>) -> Self {
         let count =
             |state| METRICS.upstream_endpoints.series(&[("service", service), ("state", state)]);
@@ -113,7 +113,7 @@ impl Endpoints {
 
     /// A call right after the start waits for the first lookup.
     pub(super) async fn first_lookup(&self) {
-        let _ = timeout(FIRST_LOOKUP_PATIENCE, async {
+        let _ = timeout(FIRST_LOOKUP_TIMEOUT, async {
             loop {
                 let changed = self.changed.notified();
                 if self.count() > 0 || self.pending.load(Ordering::Acquire) == 0 {
@@ -153,7 +153,7 @@ impl Endpoints {
         self.current.load().iter().find(|one| is_wanted(&one.address)).cloned()
     }
 
-    /// `None` unless there is exactly one, of which nothing then needs to be known.
+    /// `None` unless there is exactly one endpoint, which needs no balancing or health tracking.
     pub(super) fn with_only<T>(&self, then: impl FnOnce(&Address) -> T) -> Option<T> {
         if let [only] = &self.current.load()[..] { Some(then(&only.address)) } else { None }
     }
@@ -182,7 +182,8 @@ impl Endpoints {
         self.current.load().iter().filter(|one| one.health.lock().out_until(now).is_some()).count()
     }
 
-    /// Bad answers may have a cause that all share, so they eject half at most. One always stays.
+    /// Failed responses eject at most half of the endpoints, since all may share the cause. Failed
+    /// connections can eject all but one.
     pub(super) fn record(
         &self,
         endpoint: &Endpoint,
@@ -191,7 +192,7 @@ impl Endpoints {
         now: Instant,
     ) {
         if sample == HealthSample::SeemsDraining && self.out(now) < self.count() / 2 {
-            endpoint.health.lock().leave_alone(now);
+            endpoint.health.lock().mark_draining(now);
         }
         if !endpoint.health.lock().record(sample, took, now) {
             return;

@@ -41,7 +41,7 @@ pub fn of_dial(address: &Address, error: &DialError) -> Problem {
 }
 
 pub fn of_exchange(address: &Address, error: &hyper::Error) -> Problem {
-    // What hyper calls the user's error is the body that the caller was sending.
+    // hyper reports a failure of the caller's request body as a user error.
     if error.is_user() {
         return Problem::bad_body();
     }

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 const FAILURES_TO_EJECT: u32 = 5;
 const FIRST_EJECTION: Duration = Duration::from_secs(1);
 const LONGEST_EJECTION: Duration = Duration::from_secs(30);
-/// Longer than the usual delay of a drain, after which it refuses connections.
-const LEFT_ALONE: Duration = Duration::from_secs(10);
+/// Longer than the usual drain delay, after which a draining endpoint refuses connections.
+const DRAINING_FOR: Duration = Duration::from_secs(10);
 /// An old latency fades over about this many seconds, so that a slow endpoint is tried again.
 const LATENCY_FADING: f64 = 2.0;
 const FAILURES_FADING: f64 = 10.0;
@@ -37,11 +37,11 @@ pub struct Health {
     latency: Option<(f64, Instant)>,
     /// The moving share of its calls that fail, with when that was measured.
     failure_rate: Option<(f64, Instant)>,
-    /// In a row.
+    /// Consecutive failures.
     failures: u32,
     ejections: u32,
     out_until: Option<Instant>,
-    /// `None` for those that were there from the start.
+    /// `None` for an endpoint that was there from the start.
     warming_since: Option<Instant>,
 }
 
@@ -50,7 +50,7 @@ impl Health {
         Self { warming_since, ..Self::default() }
     }
 
-    /// When it is to be used again, if it is out now.
+    /// When the endpoint returns to use, if it is out now.
     pub fn out_until(&self, now: Instant) -> Option<Instant> {
         self.out_until.filter(|until| now < *until)
     }
@@ -59,19 +59,20 @@ impl Health {
         self.latency.map(|measured| faded(measured, LATENCY_FADING, now))
     }
 
-    /// The share of its due that it gets, which grows to 1.
+    /// The fraction of its normal traffic that the endpoint gets. It grows to 1 during warm-up.
     pub fn warmth(&self, warm_up: Duration, now: Instant) -> f64 {
         let age = self.warming_since.map(|since| now.saturating_duration_since(since));
         age.filter(|age| *age < warm_up)
             .map_or(1.0, |age| age.div_duration_f64(warm_up).max(COLDEST))
     }
 
-    /// The chance that it is taken when it is the better of two: less while it is cold or failing.
+    /// The chance that the endpoint is picked as the better of two. Lower while it is cold or
+    /// failing.
     pub fn weight(&self, warm_up: Duration, now: Instant) -> f64 {
         (self.warmth(warm_up, now) * (1.0 - self.failure_rate(now)).powi(2)).max(COLDEST)
     }
 
-    /// Says whether it deserves to be ejected. `took` is the time to the response's head.
+    /// Returns whether the endpoint should be ejected. `took` is the time to the response's head.
     pub fn record(&mut self, sample: HealthSample, took: Option<Duration>, now: Instant) -> bool {
         if let Some(took) = took {
             self.record_latency(sample, took.as_secs_f64(), now);
@@ -85,7 +86,7 @@ impl Health {
             HealthSample::Answered if self.out_until(now).is_none() => {
                 (self.failures, self.ejections) = (0, 0);
             }
-            HealthSample::Draining => self.leave_alone(now),
+            HealthSample::Draining => self.mark_draining(now),
             HealthSample::Failed => self.failures = self.failures.saturating_add(1),
             HealthSample::Unreachable => self.failures = FAILURES_TO_EJECT,
             HealthSample::Answered
@@ -96,7 +97,7 @@ impl Health {
         has_failed && self.failures >= FAILURES_TO_EJECT && self.out_until(now).is_none()
     }
 
-    /// It rises fast and falls slowly, and a quick failure never makes it look better.
+    /// The estimate rises fast and falls slowly, and a quick failure never lowers it.
     fn record_latency(&mut self, sample: HealthSample, took: f64, now: Instant) {
         let is_good = matches!(
             sample,
@@ -115,14 +116,15 @@ impl Health {
         self.failure_rate.map_or(0.0, |measured| faded(measured, FAILURES_FADING, now))
     }
 
-    /// For twice as long each time. Its failures stay, so one more after its return is enough.
+    /// Each ejection lasts twice as long as the last. The failure count is kept, so one more
+    /// failure ejects the endpoint again.
     pub fn eject(&mut self, now: Instant) {
         self.take_out(now + (FIRST_EJECTION * (1 << self.ejections.min(8))).min(LONGEST_EJECTION));
         self.ejections = self.ejections.saturating_add(1);
     }
 
-    pub fn leave_alone(&mut self, now: Instant) {
-        self.take_out(now + LEFT_ALONE);
+    pub fn mark_draining(&mut self, now: Instant) {
+        self.take_out(now + DRAINING_FOR);
     }
 
     fn take_out(&mut self, until: Instant) {

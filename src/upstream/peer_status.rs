@@ -15,7 +15,7 @@ pub struct PeerStatus {
 }
 
 impl PeerStatus {
-    /// In place of any that the app wrote.
+    /// Sets the status headers, replacing any that the app wrote.
     pub fn put_on(self, response: &mut Response) {
         Self::take_from(response);
         for (name, is_set) in [(DRAINING, self.is_draining), (UNDELIVERED, self.is_undelivered)] {

@@ -18,7 +18,7 @@ use crate::net::tls::{Alpn, Connector};
 use crate::net::{AddressSource, DialError, Dialer, Stream};
 use crate::route::Address;
 
-/// Well under the idle timeouts of load balancers and NAT, which drop a connection in silence.
+/// Well under the idle timeouts of load balancers and NAT, which drop a connection silently.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 /// A server may close an idle connection just as a request is written to it. A request that
 /// cannot be sent twice avoids that race: no server gives up on a connection this soon.
@@ -27,7 +27,8 @@ const SWEEP_EVERY: Duration = Duration::from_secs(5);
 /// Further addresses get a connection for each request.
 const MAX_POOLS: usize = 4096;
 const MAX_PRIVATE_POOLS: usize = 16;
-/// So many new connections closed in a row, by a server that kept them open before, are a drain.
+/// A server that used to keep connections open is draining if it closes this many new ones in a
+/// row.
 const CLOSES_OF_A_DRAIN: u8 = 2;
 
 thread_local!(static OF_THIS_WORKER: OnceCell<Rc<Pools>> = const { OnceCell::new() });
@@ -35,8 +36,8 @@ thread_local!(static OF_THIS_WORKER: OnceCell<Rc<Pools>> = const { OnceCell::new
 #[derive(Default)]
 pub struct Pools {
     pub(super) dialer: Arc<Dialer>,
-    /// An address has one for each reach and each TLS, or a request could use a connection that only
-    /// another was allowed.
+    /// An address has a pool for each address source and TLS identity, so that a request never gets
+    /// a connection that only another request was allowed to open.
     by_address: RefCell<HashMap<Address, Vec<Rc<Pool>>>>,
     is_swept: Cell<bool>,
     is_private: bool,
@@ -44,17 +45,17 @@ pub struct Pools {
 
 pub struct Pool {
     pub address: Address,
-    pub reach: AddressSource,
+    pub source: AddressSource,
     dialer: Arc<Dialer>,
     tls: Option<Arc<Connector>>,
     limits: config::Pool,
-    /// It serves one caller's connection, so its own connections are kept however long they idle.
+    /// A private pool serves one caller's connection, and has no idle timeout.
     pub is_private: bool,
     /// The most recently used is last.
     pub idle: RefCell<VecDeque<h1::Idle>>,
     pub http2: RefCell<Vec<Rc<h2::Http2Connection>>>,
     pub capacity: Rc<PoolCapacity>,
-    /// New connections in a row that were closed at once. `None` until one was not.
+    /// How many new connections in a row the server closed at once. `None` until it keeps one open.
     closes: Cell<Option<u8>>,
 }
 
@@ -80,7 +81,8 @@ impl Pools {
         OF_THIS_WORKER.with(|own| Rc::clone(own.get_or_init(Rc::default)))
     }
 
-    /// The worker's, or those of the caller's own connection if a login is bound to that.
+    /// The worker's pools, or the private pools of the caller's connection if a login is bound to
+    /// it.
     pub(super) fn for_request(request: &Request) -> Rc<Self> {
         let shared = Self::of_this_worker();
         if !request.hints().is_connection_bound {
@@ -99,11 +101,11 @@ impl Pools {
     }
 
     pub(super) fn of(self: &Rc<Self>, address: &Address, backend: Backend<'_>) -> Rc<Pool> {
-        let (reach, tls, limits) =
-            (backend.reach(), backend.tls_for(address), backend.pool_limits());
+        let (source, tls, limits) =
+            (backend.source(), backend.tls_for(address), backend.pool_limits());
         let fingerprint = |tls: Option<&Arc<Connector>>| tls.map(|tls| tls.fingerprint);
         let is_same = |pool: &&Rc<Pool>| {
-            pool.reach == reach
+            pool.source == source
                 && pool.limits == limits
                 && fingerprint(pool.tls.as_ref()) == fingerprint(tls)
         };
@@ -113,7 +115,7 @@ impl Pools {
         }
         let pool = Rc::new(Pool {
             address: address.clone(),
-            reach,
+            source,
             dialer: Arc::clone(&self.dialer),
             tls: tls.cloned(),
             limits,
@@ -123,7 +125,7 @@ impl Pools {
             capacity: Rc::default(),
             closes: Cell::default(),
         });
-        let max_pools = match reach {
+        let max_pools = match source {
             _ if self.is_private => MAX_PRIVATE_POOLS,
             // Addresses taken from requests must not crowd out the app and the endpoints.
             AddressSource::Asked => MAX_POOLS,
@@ -187,8 +189,8 @@ impl Pool {
         self.tls.as_ref().is_some_and(|tls| tls.is_mesh)
     }
 
-    /// Returns when `take` gives something. It is asked whenever a connection or a stream is freed.
-    /// A request that can go elsewhere does not wait.
+    /// Waits until `take` returns a value, calling it whenever a connection or a stream is freed. A
+    /// request that can go to another endpoint does not wait.
     pub async fn wait_for<T>(
         &self,
         has_choice: bool,
@@ -201,10 +203,10 @@ impl Pool {
         }
         if !has_choice && self.capacity.waiting.get() < max_waiting as usize {
             let (_waiting, until) =
-                (QueuedCall::in_line(&self.capacity), Instant::now() + max_wait);
+                (QueuedCall::enqueue(&self.capacity), Instant::now() + max_wait);
             while timeout_at(until, self.capacity.freed.notified()).await.is_ok() {
                 if let Some(taken) = take() {
-                    // There may be more than this one took.
+                    // There may be room for the next queued call too.
                     if !self.is_full() || !self.idle.borrow().is_empty() {
                         self.capacity.freed.notify_one();
                     }
@@ -229,20 +231,22 @@ impl Pool {
     pub async fn dial(&self, alpn: Alpn) -> Result<(Stream, Permit), Problem> {
         self.capacity.open.update(|count| count + 1);
         let permit = Permit(Rc::clone(&self.capacity));
-        match self.dialer.dial_with(&self.address, self.reach, self.tls.as_deref(), alpn).await {
+        match self.dialer.dial_with(&self.address, self.source, self.tls.as_deref(), alpn).await {
             Ok(stream) => Ok((stream, permit)),
             Err(error) => Err(failure::of_dial(&self.address, &error)),
         }
     }
 
-    /// A connection's later answers say nothing, since servers also close those that have had enough.
+    /// Only a connection's first response counts, since servers also close connections after many
+    /// requests.
     pub fn note_first_answer(&self, closes: bool) {
         self.closes.update(|count| {
             if closes { count.map(|count| count.saturating_add(1)) } else { Some(0) }
         });
     }
 
-    /// Says so once, so that a server that has given up on keep-alive is not shunned for good.
+    /// Returns true only once, so that a server that has turned keep-alive off is not avoided for
+    /// ever.
     pub fn keeps_closing(&self) -> bool {
         let is_draining = self.closes.get() >= Some(CLOSES_OF_A_DRAIN);
         self.closes.update(|count| count.filter(|_| !is_draining));
@@ -266,7 +270,7 @@ impl Drop for Permit {
 }
 
 impl<'a> QueuedCall<'a> {
-    fn in_line(capacity: &'a PoolCapacity) -> Self {
+    fn enqueue(capacity: &'a PoolCapacity) -> Self {
         capacity.waiting.update(|count| count + 1);
         Self(capacity)
     }

@@ -24,7 +24,7 @@ impl ReplayableRequest {
     }
 
     pub fn is_whole(&self) -> bool {
-        self.1.as_ref().is_none_or(|recording| recording.0.borrow().played.is_some())
+        self.1.as_ref().is_none_or(|recording| recording.0.borrow().recorded.is_some())
     }
 
     pub fn into_request(self) -> Option<Request> {
@@ -38,10 +38,10 @@ impl ReplayableRequest {
 struct BodyRecording(Rc<RefCell<ReplayBuffer>>);
 
 struct ReplayBuffer {
-    /// Absent once it has been rewound.
+    /// The unread part of the body. `None` after a rewind.
     rest: Option<Body>,
-    /// Absent once something that went by was not kept.
-    played: Option<VecDeque<Frame<Bytes>>>,
+    /// The frames read so far. `None` once they can no longer be replayed.
+    recorded: Option<VecDeque<Frame<Bytes>>>,
     bytes: usize,
 }
 
@@ -49,7 +49,7 @@ impl BodyRecording {
     fn record(body: &mut Body) -> Self {
         let buffer = ReplayBuffer {
             rest: Some(std::mem::take(body)),
-            played: Some(VecDeque::new()),
+            recorded: Some(VecDeque::new()),
             bytes: 0,
         };
         let buffer = Rc::new(RefCell::new(buffer));
@@ -57,28 +57,28 @@ impl BodyRecording {
         Self(buffer)
     }
 
-    /// The body from its start, unless too much of it has gone by.
+    /// The body from its start, or `None` if more was read than the buffer keeps.
     fn rewind(self) -> Option<Body> {
         let mut buffer = self.0.borrow_mut();
-        Some(Body::resumed(buffer.played.take()?, buffer.rest.take()?))
+        Some(Body::resumed(buffer.recorded.take()?, buffer.rest.take()?))
     }
 }
 
 impl Drop for BodyRecording {
     fn drop(&mut self) {
-        self.0.borrow_mut().played = None;
+        self.0.borrow_mut().recorded = None;
     }
 }
 
 impl ReplayBuffer {
     fn keep(&mut self, frame: &Frame<Bytes>) {
-        let Some(played) = &mut self.played else { return };
+        let Some(recorded) = &mut self.recorded else { return };
         self.bytes += frame.data_ref().map_or(0, Bytes::len);
-        if self.bytes > MAX_BYTES || played.len() == MAX_FRAMES {
-            self.played = None;
+        if self.bytes > MAX_BYTES || recorded.len() == MAX_FRAMES {
+            self.recorded = None;
         } else {
-            played.extend(frame.data_ref().cloned().map(Frame::data));
-            played.extend(frame.trailers_ref().cloned().map(Frame::trailers));
+            recorded.extend(frame.data_ref().cloned().map(Frame::data));
+            recorded.extend(frame.trailers_ref().cloned().map(Frame::trailers));
         }
     }
 }
@@ -98,7 +98,7 @@ impl http_body::Body for RecordingBody {
         let frame = ready!(Pin::new(rest).poll_frame(cx));
         match &frame {
             Some(Ok(frame)) => buffer.keep(frame),
-            Some(Err(_)) => buffer.played = None,
+            Some(Err(_)) => buffer.recorded = None,
             None => {}
         }
         Poll::Ready(frame)

@@ -21,7 +21,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// In hundredths of a retry. The reserve is for a service that is seldom called.
 const RESERVE: i32 = 1000;
 const COST: i32 = 100;
-/// On top, for a retry that fails too. So an outage soon pays the reserve back.
+/// The extra cost of a retry that also fails, so that an outage soon makes up for the reserve.
 const PENALTY: i32 = 50;
 
 /// One service's retries.
@@ -132,7 +132,7 @@ fn is_worth_retrying(outcome: &Outcome, has_choice: bool) -> bool {
         matches!(ResponseClass::of(outcome), ResponseClass::NotSent | ResponseClass::Unknown);
     may_pass
         && match outcome {
-            // An endpoint that has asked for a pause gets one.
+            // Respect `Retry-After`, unless the retry can go to another endpoint.
             Ok(response) => has_choice || !response.headers().contains_key(RETRY_AFTER),
             Err(problem) => {
                 use ProxyError::{ConnectionLimit, HeadTooLarge, Loop};

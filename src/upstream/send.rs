@@ -1,7 +1,7 @@
 //! The end of a pipeline: it chooses an endpoint, takes a connection from its pool, and sends.
 //!
-//! Balancing is no stage of its own, because it needs back the request that a failed endpoint
-//! never saw, and a stage's error does not hold one.
+//! Balancing is not a separate stage: it needs the unsent request back from a failed endpoint, and
+//! a stage's error does not carry one.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -40,16 +40,16 @@ async fn send(mut request: Request) -> Outcome {
     Ok(response)
 }
 
-/// Readies the request for its server, and gives the pool if there is only one to choose.
+/// Prepares the request for its server, and returns the pool if there is only one to choose.
 fn prepare(request: &mut Request) -> Option<Rc<Pool>> {
     let backend = Backend::of(request);
     let pool_of = |address: &_| Pools::for_request(request).of(address, backend);
     let pool = backend.address().map(pool_of).or_else(|| backend.endpoints()?.with_only(pool_of));
-    let (reach, outside_tls) = (backend.reach(), backend.outside_tls().cloned());
+    let (source, outside_tls) = (backend.source(), backend.outside_tls().cloned());
     if let Some(tls) = outside_tls {
         backend::address_to_outside(request, &tls);
     }
-    if reach != AddressSource::Endpoint {
+    if source != AddressSource::Endpoint {
         loops::unmark(request.headers_mut());
     }
     pool
@@ -62,7 +62,7 @@ async fn exchange(pool: &Rc<Pool>, request: Request) -> Result<Response, SendFai
     }
 }
 
-/// Goes on to another endpoint for as long as no app can have seen the request.
+/// Tries further endpoints as long as no app can have seen the request.
 async fn balance(mut request: Request) -> Outcome {
     let endpoints = Backend::of(&request).endpoints().cloned().ok_or_else(failure::none_ready)?;
     if endpoints.count() == 0 {
@@ -71,7 +71,7 @@ async fn balance(mut request: Request) -> Outcome {
     let (pools, tried, hints) =
         (Pools::for_request(&request), request.tried_endpoints(), *request.hints());
     let most = endpoints.count().min(MAX_ENDPOINTS_TRIED);
-    // A retry goes where no earlier try has gone, until there is no such endpoint.
+    // A retry prefers untried endpoints, and starts over once all have been tried.
     if tried.borrow().len() >= most {
         tried.borrow_mut().clear();
     }
@@ -110,14 +110,14 @@ async fn balance(mut request: Request) -> Outcome {
     }
 }
 
-/// Also gives the request back, if no app can have seen it.
+/// Also returns the request, if no app can have seen it.
 async fn try_endpoint(
     pool: &Rc<Pool>,
     call: &mut EndpointCall<'_>,
     mut request: Request,
     has_choice: bool,
 ) -> (Outcome, Option<Request>) {
-    // For when the other sidecar turns out not to have passed it on.
+    // Keep a copy, in case the receiving sidecar reports that its app never saw the request.
     let replay = (has_choice && pool.is_mesh() && is_copyable(&request))
         .then(|| ReplayableRequest::of(&mut request));
     let is_grpc = request.is_grpc();
@@ -156,7 +156,7 @@ async fn try_endpoint(
     }
 }
 
-/// Trailers would go to the first copy alone.
+/// Once an upload has begun, its trailers would reach only the first copy.
 fn is_copyable(request: &Request) -> bool {
     !h1::has_begun_upload(request) && !request.headers().contains_key(EXPECT)
 }

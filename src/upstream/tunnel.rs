@@ -1,4 +1,4 @@
-//! Connections of their own, for CONNECT and for what is not HTTP.
+//! Unpooled connections, for CONNECT and for protocols other than HTTP.
 
 use std::sync::Arc;
 
@@ -34,12 +34,12 @@ async fn open(request: Request) -> Outcome {
     Ok(Response::new(Body::tunnel(connect(request.route(), request.destination()).await?)))
 }
 
-/// To an outside service, TLS is the app's to speak.
+/// Adds only mesh TLS. To an external service, the app does TLS itself.
 pub async fn connect(route: &Route, destination: &Destination) -> Result<Stream, Problem> {
     let (backend, pools) = (Backend::new(route, destination), Pools::of_this_worker());
     let dial = async |address: &Address| {
         let tls = backend.tls_for(address).map(Arc::as_ref).filter(|tls| tls.is_mesh);
-        let dialled = pools.dialer.dial_with(address, backend.reach(), tls, Alpn::Bytes).await;
+        let dialled = pools.dialer.dial_with(address, backend.source(), tls, Alpn::Bytes).await;
         dialled.map_err(|error| failure::of_dial(address, &error))
     };
     if let Some(address) = backend.address() {

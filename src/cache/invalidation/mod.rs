@@ -24,9 +24,9 @@ use crate::http::{
 use crate::route::{Extent, Pattern};
 
 const COLLECT_FOR: Duration = Duration::from_millis(50);
-/// Of one header of a response, so many lines are read.
+/// The most lines that are read of one response header.
 const MAX_REFERENCES: usize = 8;
-/// A write of unknown fate may yet be committed, so it outdates again after each of these pauses.
+/// A write with an unknown result may still commit, so it invalidates again after each pause.
 const REPEATS: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(25)];
 static ROOM_FOR_REPEATS: Semaphore = Semaphore::const_new(4096);
@@ -41,7 +41,7 @@ pub struct InvalidationPolicy {
 /// On inbound routes: this pod's own service, as the sidecars of its callers know it.
 pub struct OwnService(pub RouteTable);
 
-/// Outdates its paths when it is dropped, since after a hang-up the write may well have happened.
+/// Invalidates its paths when dropped, since a write may take effect even after a hang-up.
 struct PendingWrite {
     cache: Arc<Cache>,
     service: Arc<str>,

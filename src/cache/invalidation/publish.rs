@@ -14,18 +14,18 @@ use tokio::time::{sleep, timeout};
 
 use crate::cache::Selection;
 use crate::net::THIS_SIDECAR;
-use crate::redis::{PATIENCE, RedisLink, RedisSession};
+use crate::redis::{REPLY_TIMEOUT, RedisLink, RedisSession};
 use crate::route::Extent;
 use crate::telemetry::METRICS;
 
-/// With more than this to say of a service, the news is that all of it has changed.
+/// A message larger than this is replaced by one that invalidates the whole service.
 const MAX_BYTES: usize = 64 << 10;
 const ITEM_OVERHEAD: usize = 32;
 /// Lets a run of writes share a message.
 const PAUSE: Duration = Duration::from_millis(5);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
-/// Numbers each message, so that a listener can tell when it has missed one.
+/// Numbers each message, so that a subscriber can tell when it has missed one.
 static PUBLISH: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "local number = (redis.call('GET', KEYS[1]) or 0) + 1
@@ -45,7 +45,7 @@ pub fn channel(session: &RedisSession, topic: &Topic) -> String {
     }
 }
 
-/// A message. One with a field that a listener does not know counts there as `everything`.
+/// A subscriber treats a message with an unknown field as `everything`.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct InvalidationMessage {
@@ -80,7 +80,7 @@ impl InvalidationMessage {
     }
 }
 
-/// What is still to be said. The config's services cap its topics.
+/// The messages that are still to be sent. The config's services bound the number of topics.
 #[derive(Default)]
 pub struct Publisher {
     unsent: Mutex<HashMap<Topic, InvalidationMessage>>,
@@ -89,11 +89,13 @@ pub struct Publisher {
 
 impl Publisher {
     pub fn write(&self, service: &str, extent: Extent) {
-        self.add(Some(service.into()), |update| update.add_write(extent));
+        self.add(Some(service.into()), |message| message.add_write(extent));
     }
 
     pub fn purge(&self, selection: Selection) {
-        self.add(selection.service.as_deref().map(Arc::from), |update| update.add_purge(selection));
+        self.add(selection.service.as_deref().map(Arc::from), |message| {
+            message.add_purge(selection)
+        });
     }
 
     fn add(&self, topic: Topic, change: impl FnOnce(&mut InvalidationMessage)) {
@@ -102,10 +104,10 @@ impl Publisher {
         self.is_busy.send_if_modified(|is_busy| !std::mem::replace(is_busy, true));
     }
 
-    /// Waits a moment for Redis to take all that there is, and says whether it did.
+    /// Waits briefly for all messages to reach Redis, and returns whether they did.
     pub async fn flush(&self) -> bool {
         let mut is_busy = self.is_busy.subscribe();
-        timeout(PATIENCE, is_busy.wait_for(|is_busy| !is_busy)).await.is_ok()
+        timeout(REPLY_TIMEOUT, is_busy.wait_for(|is_busy| !is_busy)).await.is_ok()
     }
 
     pub async fn run(self: Arc<Self>, link: Rc<RedisLink>) {
@@ -114,14 +116,14 @@ impl Publisher {
         while is_busy.wait_for(|is_busy| *is_busy).await.is_ok() {
             let session = link.connected().await;
             let taken = std::mem::take(&mut *self.unsent.lock());
-            let sending = taken.into_iter().map(async |(topic, update)| {
-                let update = InvalidationMessage { from: THIS_SIDECAR.clone(), ..update };
+            let sending = taken.into_iter().map(async |(topic, message)| {
+                let message = InvalidationMessage { from: THIS_SIDECAR.clone(), ..message };
                 let mut script = PUBLISH.key(channel(&session, &topic));
-                script.arg(serde_json::to_string(&update).unwrap_or_default());
+                script.arg(serde_json::to_string(&message).unwrap_or_default());
                 if let Some(()) = session.run::<()>(script).await {
                     sent.inc();
                 } else {
-                    self.put_back(topic, update);
+                    self.put_back(topic, message);
                     sleep(RETRY_AFTER).await;
                 }
             });
@@ -139,13 +141,13 @@ impl Publisher {
         topic: Topic,
         InvalidationMessage { everything, writes, purges, .. }: InvalidationMessage,
     ) {
-        self.add(topic, |update| {
-            update.everything |= everything;
+        self.add(topic, |message| {
+            message.everything |= everything;
             for extent in writes {
-                update.add_write(extent);
+                message.add_write(extent);
             }
             for selection in purges {
-                update.add_purge(selection);
+                message.add_purge(selection);
             }
         });
     }
@@ -156,18 +158,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn too_much_news_becomes_everything() {
-        let mut update = InvalidationMessage::default();
-        (0..100_000).for_each(|id| update.add_write(Extent::Path(format!("/users/{id}"))));
-        assert!(update.everything && update.writes.is_empty());
+    fn an_oversized_message_invalidates_everything() {
+        let mut message = InvalidationMessage::default();
+        (0..100_000).for_each(|id| message.add_write(Extent::Path(format!("/users/{id}"))));
+        assert!(message.everything && message.writes.is_empty());
     }
 
     #[test]
     fn the_first_format_is_read() {
         let text = r#"{"from":"1f","everything":false,"writes":[{"path":"/a"},{"tree":"/b"}],
             "purges":[{"service":"users","targets":{"starting_with":"/c"},"tag":null}]}"#;
-        let update: InvalidationMessage = serde_json::from_str(text).unwrap();
-        assert_eq!(update.writes, [Extent::Path("/a".into()), Extent::Tree("/b".into())].into());
-        assert_eq!(update.purges[0].service.as_deref(), Some("users"));
+        let message: InvalidationMessage = serde_json::from_str(text).unwrap();
+        assert_eq!(message.writes, [Extent::Path("/a".into()), Extent::Tree("/b".into())].into());
+        assert_eq!(message.purges[0].service.as_deref(), Some("users"));
     }
 }

@@ -1,4 +1,5 @@
-//! Hears of other sidecars' writes and purges, and outdates whatever it may have missed.
+//! Applies other sidecars' writes and purges, and invalidates whatever a lost message may have
+//! covered.
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
@@ -15,7 +16,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use super::publish::{self, InvalidationMessage, Topic};
 use crate::cache::Cache;
 use crate::net::THIS_SIDECAR;
-use crate::redis::{PATIENCE, RedisLink, RedisSession, within};
+use crate::redis::{REPLY_TIMEOUT, RedisLink, RedisSession, within};
 use crate::route::Extent;
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counter, METRICS};
@@ -44,7 +45,7 @@ struct Subscriber {
 
 struct SubscribedChannel {
     topic: Topic,
-    heard: u64,
+    last_seen: u64,
     /// The count at the last comparison. Its message has had time to arrive since.
     due: u64,
 }
@@ -84,8 +85,8 @@ impl Subscriber {
             tokio::select! {
                 biased;
                 Ok(()) = self.subscriptions.changed() => self.subscribe(session, &mut requests).await?,
-                message = messages.next() => self.hear(&message.ok_or_else(closed)?),
-                _ = pings.tick() => within(PATIENCE, requests.ping::<()>()).await?,
+                message = messages.next() => self.receive(&message.ok_or_else(closed)?),
+                _ = pings.tick() => within(REPLY_TIMEOUT, requests.ping::<()>()).await?,
                 _ = comparisons.tick() => self.compare(session).await,
             }
         }
@@ -101,49 +102,49 @@ impl Subscriber {
         let wanted: HashMap<_, _> =
             topics.map(|topic| (publish::channel(session, &topic), topic)).collect();
         for (name, _) in self.channels.extract_if(|name, _| !wanted.contains_key(name)) {
-            within(PATIENCE, requests.unsubscribe(name)).await?;
+            within(REPLY_TIMEOUT, requests.unsubscribe(name)).await?;
         }
         for (name, topic) in wanted {
             if !self.channels.contains_key(&name) {
-                within(PATIENCE, requests.subscribe(&name)).await?;
-                let heard = session.run(COUNT.key(&name)).await.ok_or_else(closed)?;
+                within(REPLY_TIMEOUT, requests.subscribe(&name)).await?;
+                let last_seen = session.run(COUNT.key(&name)).await.ok_or_else(closed)?;
                 self.outdate(&topic);
-                self.channels.insert(name, SubscribedChannel { topic, heard, due: heard });
+                self.channels.insert(name, SubscribedChannel { topic, last_seen, due: last_seen });
             }
         }
         METRICS.invalidation_subscriptions.set(services.len().try_into().unwrap_or(i64::MAX));
         Ok(())
     }
 
-    fn hear(&mut self, message: &Msg) {
+    fn receive(&mut self, message: &Msg) {
         let Some(channel) = self.channels.get_mut(message.get_channel_name()) else { return };
         let text = str::from_utf8(message.get_payload_bytes()).unwrap_or_default();
         let (number, json) = text.split_once(' ').unwrap_or_default();
-        let number: u64 = number.parse().unwrap_or(channel.heard);
-        let has_gap = number > channel.heard.saturating_add(1);
+        let number: u64 = number.parse().unwrap_or(channel.last_seen);
+        let has_gap = number > channel.last_seen.saturating_add(1);
         // The count starts again when Redis has been emptied.
         *channel = SubscribedChannel {
             topic: channel.topic.take(),
-            heard: number,
+            last_seen: number,
             due: channel.due.min(number),
         };
         let topic = channel.topic.clone();
         match serde_json::from_str::<InvalidationMessage>(json) {
-            Ok(update) if !has_gap && update.from == *THIS_SIDECAR => {}
-            Ok(update) if !has_gap => self.apply(&topic, &update),
+            Ok(invalidation) if !has_gap && invalidation.from == *THIS_SIDECAR => {}
+            Ok(invalidation) if !has_gap => self.apply(&topic, &invalidation),
             _ => self.miss(&topic),
         }
     }
 
-    fn apply(&self, topic: &Topic, update: &InvalidationMessage) {
+    fn apply(&self, topic: &Topic, invalidation: &InvalidationMessage) {
         let cache = Arc::clone(&self.subscriptions.borrow().cache);
-        if update.everything {
+        if invalidation.everything {
             self.outdate(topic);
         }
-        for extent in &update.writes {
+        for extent in &invalidation.writes {
             cache.generations.count_write(topic.as_deref().unwrap_or_default(), extent);
         }
-        for selection in &update.purges {
+        for selection in &invalidation.purges {
             cache.remove(selection);
         }
         self.received.inc();
@@ -152,8 +153,9 @@ impl Subscriber {
     async fn compare(&mut self, session: &RedisSession) {
         let behind = self.channels.iter_mut().map(async |(name, channel)| {
             let count = session.run(COUNT.key(name)).await?;
-            let is_behind = channel.heard < std::mem::replace(&mut channel.due, count).min(count);
-            channel.heard = if is_behind { count } else { channel.heard.min(count) };
+            let is_behind =
+                channel.last_seen < std::mem::replace(&mut channel.due, count).min(count);
+            channel.last_seen = if is_behind { count } else { channel.last_seen.min(count) };
             is_behind.then(|| channel.topic.clone())
         });
         join_all(behind).await.iter().flatten().for_each(|topic| self.miss(topic));

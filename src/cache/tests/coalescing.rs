@@ -150,7 +150,7 @@ fn a_fetch_that_began_before_a_purge_is_neither_joined_nor_stored() {
 }
 
 #[test]
-fn an_earlier_fetch_that_lands_late_replaces_nothing_that_a_later_one_found() {
+fn an_earlier_fetch_that_finishes_late_replaces_nothing_that_a_later_one_found() {
     run(async {
         for (later, then) in [(200, "2"), (404, "3"), (403, "3")] {
             let rig = Rig::new(MINUTE, move |number, _| async move {

@@ -175,9 +175,9 @@ fn response(status: u16, lines: &[&str], body: &str) -> Response {
 
 /// A body of unknown length that takes `delay`, and then ends or breaks.
 fn slow_body(text: &str, delay: Duration, breaks: bool) -> Body {
-    struct Ending(Pin<Box<tokio::time::Sleep>>, bool);
+    struct DelayedEnd(Pin<Box<tokio::time::Sleep>>, bool);
 
-    impl http_body::Body for Ending {
+    impl http_body::Body for DelayedEnd {
         type Data = bytes::Bytes;
         type Error = crate::http::BodyError;
 
@@ -190,5 +190,5 @@ fn slow_body(text: &str, delay: Duration, breaks: bool) -> Body {
     }
 
     let start = http_body::Frame::data(text.to_owned().into());
-    Body::resumed([start].into(), Body::wrap(Ending(Box::pin(sleep(delay)), breaks)))
+    Body::resumed([start].into(), Body::wrap(DelayedEnd(Box::pin(sleep(delay)), breaks)))
 }

@@ -90,9 +90,9 @@ impl World {
         let (caller, skin) = (self.pick(&["ann", "bob"]), self.pick(&["dark", "dark", "light"]));
         let (promised, began) = (self.promised[path].get(), self.millis());
         let lines = [format!("authorization: {caller}"), format!("x-skin: {skin}")];
-        let patience = Duration::from_millis(self.pick(&[50, 60_000, 60_000, 60_000]));
-        let got = timeout(patience, rig.read(PATHS[path], &[&lines[0], &lines[1]])).await;
-        assert!(got.is_ok() || patience.as_secs() == 0, "a read hung");
+        let max_wait = Duration::from_millis(self.pick(&[50, 60_000, 60_000, 60_000]));
+        let got = timeout(max_wait, rig.read(PATHS[path], &[&lines[0], &lines[1]])).await;
+        assert!(got.is_ok() || max_wait.as_secs() == 0, "a read hung");
         let Ok(got @ Got { status: 200, .. }) = got else { return };
         if got.body == "broken" {
             return assert!(got.cache_status.starts_with("fwd"), "a cut body was stored: {got:?}");

@@ -19,13 +19,13 @@ impl RemoteError {
         Self(error.into())
     }
 
-    /// The failure as it would be worded for a proxied call.
+    /// The failure as it would be reported for a proxied call.
     pub fn problem(&self) -> Problem {
         if let Some(error) = self.find::<DialError>() {
             return error.into();
         }
-        if let Some(flaw) = TlsFailure::behind(&*self.0) {
-            return flaw.into();
+        if let Some(failure) = TlsFailure::behind(&*self.0) {
+            return failure.into();
         }
         let lost =
             || Problem::new(ProxyError::Terminated, "the connection ended before the answer");

@@ -10,7 +10,7 @@ use super::Handler;
 use super::body_timeout::BodyTimeout;
 use crate::http::{Outcome, Problem, ProxyError, Response};
 
-/// After a problem, the rest of the request may still be on its way.
+/// If this returns a problem, the rest of the request may still be arriving.
 pub fn of(
     handler: &impl Handler,
     mut handling: Pin<&mut impl Future<Output = Response>>,

@@ -19,7 +19,8 @@ use crate::http::{Body, BodyError, Problem};
 /// A caller that states a length has the body at hand, and has no reason to send it slower.
 const MIN_BYTES_A_SECOND: u32 = 256;
 
-/// How long the caller may still keep the sidecar waiting. While the app reads nothing, nobody waits.
+/// How long the caller may still keep the sidecar waiting. Time does not count while the app is not
+/// reading.
 pub struct BodyTimeout {
     limit: Duration,
     has_length: bool,
@@ -27,7 +28,7 @@ pub struct BodyTimeout {
     waiting_since: Cell<Option<Instant>>,
 }
 
-/// The messages of a gRPC or Connect stream come, and are taken, whenever their apps like.
+/// Whether this is a gRPC or Connect call, whose streams may pause for any length of time.
 pub fn is_rpc<B>(request: &http::Request<B>) -> bool {
     let is_streamed = |kind: &http::HeaderValue| {
         let kinds = [&b"application/grpc"[..], b"application/connect+"];

@@ -8,26 +8,27 @@ use tokio::time::timeout;
 use crate::net::Stream;
 
 /// For a client that has sent what could start a request line, and then waits for an answer.
-const PATIENCE: Duration = Duration::from_millis(500);
-const PATIENCE_WHEN_GUARDED: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_millis(500);
+const TIMEOUT_WHEN_GUARDED: Duration = Duration::from_secs(30);
 const MAX_METHOD_BYTES: usize = 24;
-/// No other protocol goes on this long like a request line.
+/// No other protocol looks like a request line for this many bytes.
 const ENOUGH_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Detected {
     Http1,
     Http2,
-    /// Also requests to a proxy, which must arrive as they were written.
+    /// Includes requests to a proxy, which must be passed on unchanged.
     Other,
 }
 
-/// Where rules for HTTP stand guard, doubt counts as HTTP, so that no spelling or pace is a way round them.
+/// If `is_guarded`, HTTP rules apply, so an unclear case counts as HTTP. Otherwise a malformed or
+/// slow request could bypass the rules.
 pub async fn detect(stream: &mut Stream, is_guarded: bool) -> Detected {
-    let (judge, patience, in_doubt): (fn(&[u8]) -> _, _, _) = if is_guarded {
-        (suspect, PATIENCE_WHEN_GUARDED, Detected::Http1)
+    let (judge, limit, in_doubt): (fn(&[u8]) -> _, _, _) = if is_guarded {
+        (suspect, TIMEOUT_WHEN_GUARDED, Detected::Http1)
     } else {
-        (judge, PATIENCE, Detected::Other)
+        (judge, TIMEOUT, Detected::Other)
     };
     let read_on = async {
         loop {
@@ -39,10 +40,10 @@ pub async fn detect(stream: &mut Stream, is_guarded: bool) -> Detected {
             }
         }
     };
-    timeout(patience, read_on).await.unwrap_or(in_doubt)
+    timeout(limit, read_on).await.unwrap_or(in_doubt)
 }
 
-/// `None` while more is needed.
+/// `None` while more bytes are needed.
 fn judge(bytes: &[u8]) -> Option<Detected> {
     let end = memchr::memchr(b'\n', bytes);
     let line = &bytes[..end.unwrap_or(bytes.len())];
@@ -62,7 +63,7 @@ fn judge(bytes: &[u8]) -> Option<Detected> {
     }
 }
 
-/// Whatever a lenient server could take for a request, HTTP/0.9 included.
+/// Counts as HTTP whatever a lenient server could take for a request, HTTP/0.9 included.
 fn suspect(bytes: &[u8]) -> Option<Detected> {
     let is_blank =
         |byte: &u8| byte.is_ascii_whitespace() || matches!(byte, 0x0b | 0x1c..=0x1f | 0x85 | 0xa0);

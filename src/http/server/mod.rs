@@ -33,10 +33,10 @@ pub trait Handler: 'static {
     /// Gets well-formed requests only, free of hop-by-hop fields.
     fn handle(self: Rc<Self>, request: Request, now: Instant) -> impl Future<Output = Response>;
 
-    /// Hears of a request that the server answered itself, as it was malformed or slow.
+    /// Called for a request that the server answered itself, because it was malformed or slow.
     fn refused(&self, _problem: &Problem) {}
 
-    /// The connection, if the handler wants to hear what the server notices of it.
+    /// The connection's state, if the handler needs the server to report to it.
     fn downstream(&self) -> Option<&Downstream> {
         None
     }
@@ -49,12 +49,12 @@ pub trait Handler: 'static {
 /// Run it under `guard`.
 pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
     let mut timer = LazyTimer::new();
-    if !await_speech(&mut stream, &mut timer, guard).await {
+    if !await_input(&mut stream, &mut timer, guard).await {
         return;
     }
     while stream.ahead().len() < H2_PREFACE_START.len()
         && H2_PREFACE_START.starts_with(stream.ahead())
-        && Box::pin(hear_more(&mut stream)).await
+        && Box::pin(read_more(&mut stream)).await
     {}
     // Boxed, so that a connection pays for its own protocol only.
     if stream.ahead().starts_with(H2_PREFACE_START) {
@@ -70,28 +70,29 @@ pub async fn serve(mut stream: Stream, handler: impl Handler, guard: &Guard) {
                 return running.await;
             }
         }
-        if !await_speech(&mut stream, &mut timer, guard).await {
+        if !await_input(&mut stream, &mut timer, guard).await {
             return Box::pin(stream.close_idle()).await;
         }
     }
 }
 
-/// Says whether the caller has begun to speak, and not left or stayed idle too long.
+/// Waits for the caller's first byte. Returns false if the caller leaves or stays idle too long.
 pub async fn first_byte(stream: &mut Stream, guard: &Guard) -> bool {
-    await_speech(stream, &mut LazyTimer::new(), guard).await
+    await_input(stream, &mut LazyTimer::new(), guard).await
 }
 
-/// Answers a caller that is not let in, without reading its request.
+/// Refuses a caller without reading its request.
 pub async fn turn_away(mut stream: Stream, problem: &Problem) {
-    let _ = timeout(timeouts::LAST_WORDS, stream.write_all(&h1::last_words(problem))).await;
+    let _ = timeout(timeouts::WRITE_REFUSAL, stream.write_all(&h1::encode_refusal(problem))).await;
     stream.close_gently().await;
 }
 
-/// The same, for a caller that has not been heard yet. One that could not read the answer is reset.
+/// Refuses a caller that has sent nothing yet. A TLS or HTTP/2 caller could not read the response,
+/// and is reset.
 pub async fn turn_away_unheard(mut stream: Stream, problem: &Problem) {
-    // A client takes an answer that comes before its request for a broken connection.
-    let has_spoken = hear_more(&mut stream).await;
-    if has_spoken
+    // Clients treat a response that arrives before their request as a broken connection.
+    let has_input = read_more(&mut stream).await;
+    if has_input
         && stream.ahead()[0] != TLS_HANDSHAKE
         && !stream.ahead().starts_with(H2_PREFACE_START)
     {
@@ -100,21 +101,21 @@ pub async fn turn_away_unheard(mut stream: Stream, problem: &Problem) {
     stream.reset_on_drop(true);
 }
 
-async fn hear_more(stream: &mut Stream) -> bool {
-    let heard = timeout(timeouts::FIRST_WORDS, poll_fn(|cx| stream.poll_read_ahead(cx))).await;
-    matches!(heard, Ok(Ok(1..)))
+async fn read_more(stream: &mut Stream) -> bool {
+    let read = timeout(timeouts::FIRST_BYTES, poll_fn(|cx| stream.poll_read_ahead(cx))).await;
+    matches!(read, Ok(Ok(1..)))
 }
 
-async fn await_speech(stream: &mut Stream, timer: &mut LazyTimer, guard: &Guard) -> bool {
+async fn await_input(stream: &mut Stream, timer: &mut LazyTimer, guard: &Guard) -> bool {
     let since = Instant::now();
-    let mut rest = None;
+    let mut idle = None;
     poll_fn(|cx| {
         while stream.ahead().is_empty() {
             match stream.poll_read_ahead(cx) {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(_) => return Poll::Ready(false),
                 Poll::Pending => {
-                    if !rest
+                    if !idle
                         .get_or_insert_with(|| IdleConnection::since(since, cx.waker()))
                         .is_dismissed()
                     {
@@ -166,9 +167,9 @@ mod tests {
         caller.shutdown(std::net::Shutdown::Write).unwrap();
         serving.await;
 
-        let mut heard = String::new();
-        let _ = caller.read_to_string(&mut heard);
-        heard.matches("200 OK").count()
+        let mut read = String::new();
+        let _ = caller.read_to_string(&mut read);
+        read.matches("200 OK").count()
     }
 
     #[tokio::test(start_paused = true)]

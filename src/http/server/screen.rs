@@ -106,7 +106,7 @@ fn check_host(request: &Request, host: Option<&HeaderValue>) -> Result<(), &'sta
     }
 }
 
-/// RFC 3986's characters for them. That leaves out `@`, behind which another host could hide.
+/// Allows only RFC 3986's characters. That excludes `@`, behind which another host could hide.
 fn is_host_and_port(text: &[u8]) -> bool {
     text.iter().all(|&byte| {
         matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'A'..=b'Z' | b'.' | b':' | b'-')

@@ -8,14 +8,14 @@ use crate::net::DrainPhase;
 
 /// Longer than load balancers keep a connection, so that they close first and nothing is lost.
 pub const IDLE: Duration = Duration::from_mins(65);
-/// In a drain, a caller who was heard this recently may be about to send again.
+/// In a drain, a caller that sent data this recently may be about to send again.
 pub const IDLE_WHEN_CLOSING: Duration = Duration::from_millis(500);
-/// An idle connection then gives up what buffers it can, and may be dismissed.
-pub const REST_AFTER: Duration = Duration::from_secs(2);
+/// After this long, an idle connection frees its buffers and may be evicted.
+pub const PARK_AFTER: Duration = Duration::from_secs(2);
 /// For the few bytes that show a caller's protocol.
-pub const FIRST_WORDS: Duration = Duration::from_secs(1);
+pub const FIRST_BYTES: Duration = Duration::from_secs(1);
 /// For a refusal to be written.
-pub const LAST_WORDS: Duration = Duration::from_secs(30);
+pub const WRITE_REFUSAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activity {

@@ -21,7 +21,7 @@ pub fn config(pod: &OwnPod, known: &KnownServices, is_stale: bool) -> Result<Con
     let policies =
         own.policies.iter().map(|(name, spec)| Policy::read(spec).map(|read| (name, read)));
     let mut policies = policies.collect::<Result<Vec<_>, _>>()?;
-    // The last has the last word, and one Service's strictness must not be undone by another.
+    // The last policy wins, and one Service's strictness must not be undone by another.
     policies.sort_by_key(|(_, policy)| policy.is_strict());
     let mut callers = policies.iter().filter_map(|(_, policy)| policy.caller.as_ref());
     if callers.next().is_some_and(|first| callers.any(|other| other != first)) {
@@ -113,7 +113,7 @@ fn service(
     let endpoints = state.and_then(|state| state.endpoints.as_deref());
     let mut identities = Vec::new();
     if let Some(endpoints) = endpoints.filter(|all| !(is_stale && are_alike(all))) {
-        let address = |endpoint: &PodEndpoint| Address::Ip(way_to(pod, endpoint));
+        let address = |endpoint: &PodEndpoint| Address::Ip(address_for(pod, endpoint));
         service.endpoints = Some(List(endpoints.iter().map(address).collect()));
         discovered.unmeshed =
             endpoints.iter().filter(|one| one.identity.is_none()).map(address).collect();
@@ -134,7 +134,7 @@ fn service(
 }
 
 /// What the sidecar sends to its own pod's address would go straight to the app.
-fn way_to(pod: &OwnPod, endpoint: &PodEndpoint) -> SocketAddr {
+fn address_for(pod: &OwnPod, endpoint: &PodEndpoint) -> SocketAddr {
     let is_own = endpoint.identity.is_some()
         && matches!(pod.settings.capture, Capture::Transparent { .. })
         && pod.addresses.contains(&endpoint.address.ip());

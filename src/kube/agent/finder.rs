@@ -22,15 +22,15 @@ const HOST_KNOWN_FOR: Duration = Duration::from_secs(2);
 const MAX_HOSTS: usize = 4096;
 const MAX_WAITING: usize = 1024;
 /// The longest that a call waits for the control plane.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Introduction = (Arc<str>, oneshot::Sender<()>);
 type HostLookup = (SocketAddr, oneshot::Sender<()>);
 
 pub struct Finder {
     pub(super) catalog: ArcSwap<Catalog>,
-    /// While it is not, nothing waits for the control plane.
-    pub(super) is_in_touch: AtomicBool,
+    /// Whether the control plane is reachable. While it is not, no call waits for it.
+    pub(super) is_reachable: AtomicBool,
     hosts: Mutex<HashMap<SocketAddr, (Instant, Host)>>,
     introductions: mpsc::Sender<Introduction>,
     lookups: mpsc::Sender<HostLookup>,
@@ -41,7 +41,7 @@ pub struct AddressInfo {
     pub service: Option<Arc<str>>,
     /// With none, each connection shows what it speaks.
     pub protocol: Option<Protocol>,
-    /// As against a Service's address, behind which pods come and go.
+    /// False for a Service's address, behind which pods come and go.
     pub is_one_host: bool,
     /// Of that one host, if it has a sidecar.
     pub identity: Option<Identity>,
@@ -51,8 +51,8 @@ impl Finder {
     pub(super) fn new() -> (Arc<Self>, mpsc::Receiver<Introduction>, mpsc::Receiver<HostLookup>) {
         let (introductions, to_introduce) = mpsc::channel(MAX_WAITING);
         let (lookups, to_look_up) = mpsc::channel(MAX_WAITING);
-        let (catalog, is_in_touch, hosts) = Default::default();
-        let finder = Self { catalog, is_in_touch, hosts, introductions, lookups };
+        let (catalog, is_reachable, hosts) = Default::default();
+        let finder = Self { catalog, is_reachable, hosts, introductions, lookups };
         (Arc::new(finder), to_introduce, to_look_up)
     }
 
@@ -70,7 +70,7 @@ impl Finder {
         }
         let (done, looked_up) = oneshot::channel();
         if self.needs_lookup(address) && self.lookups.try_send((address, done)).is_ok() {
-            let _ = timeout(PATIENCE, looked_up).await;
+            let _ = timeout(TIMEOUT, looked_up).await;
         }
         let host =
             self.hosts.lock().get(&address).map(|(_, host)| host.clone()).unwrap_or_default();
@@ -95,10 +95,10 @@ impl Finder {
             if done.is_closed() || !self.needs_lookup(address) {
                 continue;
             }
-            let mut answer = link.ask(HOST_PATH, &address, PATIENCE / 2).await;
+            let mut answer = link.ask(HOST_PATH, &address, TIMEOUT / 2).await;
             if answer.is_err() {
                 // The replica at the other end of an idle connection may have gone.
-                answer = link.ask(HOST_PATH, &address, PATIENCE / 2).await;
+                answer = link.ask(HOST_PATH, &address, TIMEOUT / 2).await;
             }
             let mut hosts = self.hosts.lock();
             if hosts.len() == MAX_HOSTS && !hosts.contains_key(&address) {
@@ -114,7 +114,7 @@ impl Finder {
     }
 
     fn needs_lookup(&self, address: SocketAddr) -> bool {
-        self.is_in_touch.load(Ordering::Relaxed)
+        self.is_reachable.load(Ordering::Relaxed)
             && self.hosts.lock().get(&address).is_none_or(|(at, _)| at.elapsed() > HOST_KNOWN_FOR)
     }
 }

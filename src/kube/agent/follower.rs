@@ -1,4 +1,4 @@
-//! Asks the control plane for news, over and over, and turns each answer into a config.
+//! Long-polls the control plane for changes, and turns each answer into a config.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::kube::{KubeError, unix_time};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Gauge, METRICS};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// The jitter adds up to as much again.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
@@ -28,9 +28,9 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_max_delay(Duration::from_secs(1))
     .with_jitter()
     .without_max_times();
-/// After this long with no word, Kubernetes knows better than this sidecar where the pods are.
+/// After this long without an answer, the endpoints are stale and Kubernetes chooses the pod.
 const ENDPOINTS_GO_STALE: Duration = Duration::from_secs(15);
-/// One failure is only a replica that has gone.
+/// A single failure may only mean that one replica has gone.
 const FAILURES_OF_AN_OUTAGE: u32 = 3;
 
 pub struct ControlWatcher {
@@ -80,7 +80,7 @@ impl ControlWatcher {
         loop {
             // While calls wait, further ones queue, so that a stream of them starves none.
             let is_free = self.waiting.is_empty();
-            let has_news = tokio::select! {
+            let has_changed = tokio::select! {
                 asked = self.ask() => self.note(asked),
                 Some(first) = introductions.recv(), if is_free => {
                     let more = std::iter::from_fn(|| introductions.try_recv().ok());
@@ -92,7 +92,7 @@ impl ControlWatcher {
                 }
             };
             let is_stale = self.failures > 0 && self.last_heard.elapsed() > ENDPOINTS_GO_STALE;
-            if has_news || !self.waiting.is_empty() || self.was_stale != Some(is_stale) {
+            if has_changed || !self.waiting.is_empty() || self.was_stale != Some(is_stale) {
                 self.give_config(is_stale).await;
             }
         }
@@ -117,15 +117,15 @@ impl ControlWatcher {
             seen: known.map(|known| known.state.digest).filter(|_| !is_urgent),
             catalog_seen: known.map(|known| known.state.catalog_digest),
         };
-        let patience = match question.seen {
-            _ if !self.waiting.is_empty() => finder::PATIENCE,
-            Some(_) => wire::HOLD + PATIENCE,
-            None => PATIENCE,
+        let limit = match question.seen {
+            _ if !self.waiting.is_empty() => finder::TIMEOUT,
+            Some(_) => wire::HOLD + TIMEOUT,
+            None => TIMEOUT,
         };
-        let news: Option<DesiredState> =
-            self.link.ask(wire::STATE_PATH, &question, patience).await?;
-        let has_news = news.is_some();
-        if let Some(state) = news {
+        let changed: Option<DesiredState> =
+            self.link.ask(wire::STATE_PATH, &question, limit).await?;
+        let has_changed = changed.is_some();
+        if let Some(state) = changed {
             self.learn(state).await?;
         }
         let is_due = |known: &KnownServices| {
@@ -139,7 +139,7 @@ impl ControlWatcher {
             }
             return Ok(true);
         }
-        Ok(has_news)
+        Ok(has_changed)
     }
 
     async fn learn(&mut self, mut state: DesiredState) -> Result<(), KubeError> {
@@ -177,9 +177,9 @@ impl ControlWatcher {
                 }
             }
         }
-        let is_in_touch = self.failures < FAILURES_OF_AN_OUTAGE;
-        self.finder.is_in_touch.store(is_in_touch, Ordering::Relaxed);
-        self.up.set(is_in_touch.into());
+        let is_reachable = self.failures < FAILURES_OF_AN_OUTAGE;
+        self.finder.is_reachable.store(is_reachable, Ordering::Relaxed);
+        self.up.set(is_reachable.into());
         asked.unwrap_or(false)
     }
 
@@ -207,6 +207,6 @@ impl ControlWatcher {
 async fn new_certificate(link: &mut ControlClient) -> Result<(Certificate, String), KubeError> {
     let key = KeyPair::generate()?;
     let request = CertificateParams::default().serialize_request(&key)?.pem()?;
-    let certificate = link.ask(wire::CERTIFICATE_PATH, &request, PATIENCE).await?;
+    let certificate = link.ask(wire::CERTIFICATE_PATH, &request, TIMEOUT).await?;
     Ok((certificate.ok_or("no certificate came")?, key.serialize_pem()))
 }

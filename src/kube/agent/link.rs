@@ -18,11 +18,11 @@ use crate::kube::pod::{CONTROL_PORT, IDENTITY_DIRECTORY, control_host};
 use crate::net::tls::Connector;
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct ControlClient {
     url: Url,
-    /// As last heard. The kubelet can take a minute or two to bring them to the pod's file.
+    /// The roots last received. The kubelet can take a minute or two to update the pod's file.
     roots: Arc<Mutex<String>>,
     remote: Option<Remote>,
 }
@@ -41,14 +41,14 @@ impl ControlClient {
         roots.clone_into(&mut self.roots.lock());
     }
 
-    /// `None` when there is no news. It is safe to cancel.
+    /// `None` when nothing has changed. It is safe to cancel.
     pub async fn ask<T: DeserializeOwned>(
         &mut self,
         path: &str,
         question: &impl Serialize,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<Option<T>, KubeError> {
-        let answer = timeout(patience, self.exchange(path, question)).await;
+        let answer = timeout(limit, self.exchange(path, question)).await;
         let answer = answer.unwrap_or_else(|_| Err("no answer in time".into()));
         if answer.is_err() {
             // The next connection may reach another replica.
@@ -89,7 +89,7 @@ fn new_remote(url: &Url, heard_roots: Arc<Mutex<String>>) -> Remote {
         Connector::remote(Some(&File::of("ca.crt", &roots)), None)
     };
     let connector = RemoteConnector::new(url.address.clone());
-    Remote::new(connector.with_tls(tls).with_http2().with_timeout(CONNECT_PATIENCE))
+    Remote::new(connector.with_tls(tls).with_http2().with_timeout(CONNECT_TIMEOUT))
 }
 
 fn read_identity(name: &str) -> Result<String, String> {

@@ -1,4 +1,4 @@
-//! Keeps a pod's sidecar in step with the control plane, and going without it.
+//! Keeps a pod's sidecar in step with the control plane, and running when that is unreachable.
 
 mod assemble;
 mod catalog;

@@ -49,7 +49,7 @@ impl Members {
     pub fn endpoint(&self, address: SocketAddr, uid: Option<&str>) -> PodEndpoint {
         let uid = uid.or_else(|| self.by_address.get(&address.ip()).map(String::as_str));
         let meshed = uid.and_then(|uid| self.get(uid)).and_then(|member| {
-            let port = member.pod.spec.sidecar.as_ref()?.door_to(address.port())?;
+            let port = member.pod.spec.sidecar.as_ref()?.sidecar_port_for(address.port())?;
             Some(PodEndpoint {
                 address: (address.ip(), port).into(),
                 identity: Some(member.identity.clone()),

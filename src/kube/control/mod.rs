@@ -49,7 +49,7 @@ struct Control {
     tokens: TokenReviews,
     policies: ServicePolicies,
     secrets: RefCell<Option<Rc<Secrets>>>,
-    /// Absent until all has been listed, since half of the cluster is a wrong answer.
+    /// `None` until every resource has been listed, since a partial view would give wrong answers.
     world: Sender<Option<Rc<ClusterState>>>,
     /// Whether the API server has been told whom to trust.
     is_published: Cell<bool>,
@@ -74,7 +74,7 @@ pub async fn run(settings: ControlSettings) -> Result<(), KubeError> {
     });
     let connections = Arc::new(Connections::default());
     let _serving = serve::start(&control, &connections)?;
-    // Apart, so that a slow write to the API server delays no news to the sidecars.
+    // Separate tasks, so that a slow write to the API server delays no update to the sidecars.
     let _passes = [
         spawn_owned(Rc::clone(&control).keep_world()),
         spawn_owned(Rc::clone(&control).keep("keys", Secrets::reconcile)),
@@ -108,7 +108,8 @@ impl Control {
         }
     }
 
-    /// Each pass compares all that is with all that should be, so none depends on an event.
+    /// Each pass compares the whole actual state with the desired state, so none depends on an
+    /// event.
     async fn keep(self: Rc<Self>, what: &str, pass: impl AsyncFn(&Self) -> Result<(), KubeError>) {
         let throttle = Throttle::new();
         self.watched.listed().await;

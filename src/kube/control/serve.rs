@@ -19,7 +19,7 @@ use crate::net::{self, Connections, Guard, Stream, Task, spawn_owned};
 use crate::telemetry::METRICS;
 
 const WEBHOOK_PORT: u16 = 6475;
-const BODY_PATIENCE: Duration = Duration::from_secs(10);
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 struct ControlPort {
@@ -89,7 +89,7 @@ pub async fn read_json<T: DeserializeOwned>(
     request: &mut Request,
     max_bytes: usize,
 ) -> Result<T, Problem> {
-    let body = request.body_mut().read_ahead(max_bytes, Instant::now() + BODY_PATIENCE).await?;
+    let body = request.body_mut().read_ahead(max_bytes, Instant::now() + BODY_TIMEOUT).await?;
     let body = body.ok_or_else(|| {
         Problem::refusal(StatusCode::PAYLOAD_TOO_LARGE, "the body is too large or too slow")
     })?;

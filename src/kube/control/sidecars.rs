@@ -37,7 +37,7 @@ pub async fn answer(control: &Control, mut request: Request) -> Outcome {
             if question.services.len() > wire::MAX_SERVICES {
                 return Err(Problem::new(ProxyError::BadRequest, "too many services"));
             }
-            timeout(wire::HOLD, news(control, &uid, &question)).await.unwrap_or_else(|_| {
+            timeout(wire::HOLD, await_change(control, &uid, &question)).await.unwrap_or_else(|_| {
                 let mut response = Response::default();
                 *response.status_mut() = StatusCode::NO_CONTENT;
                 Ok(response)
@@ -58,13 +58,13 @@ pub async fn answer(control: &Control, mut request: Request) -> Outcome {
     }
 }
 
-async fn news(control: &Control, uid: &str, question: &Question) -> Outcome {
+async fn await_change(control: &Control, uid: &str, question: &Question) -> Outcome {
     let _waiting = Counted::new(&WAITING);
     let mut worlds = control.world.subscribe();
     loop {
         let world = world(control)?;
         if let Some(state) =
-            world.news_for(&world.members.get(uid).ok_or_else(unknown_pod)?.pod, question)
+            world.changed_state_for(&world.members.get(uid).ok_or_else(unknown_pod)?.pod, question)
         {
             return Ok(json(&state));
         }

@@ -20,7 +20,7 @@ const BELIEVED_FOR: Duration = Duration::from_mins(5);
 const KEPT_FOR: Duration = Duration::from_hours(1);
 const MAX_TOKENS: usize = 100_000;
 const REVIEWS_AT_ONCE: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct TokenReviews {
     api: Api<TokenReview>,
@@ -44,7 +44,7 @@ impl TokenReviews {
         if let Some((_, uid)) = known.clone().filter(|(at, _)| at.elapsed() < BELIEVED_FOR) {
             return Ok(uid);
         }
-        let Ok(Ok(reviewed)) = timeout(PATIENCE, self.review(token)).await else {
+        let Ok(Ok(reviewed)) = timeout(TIMEOUT, self.review(token)).await else {
             return known
                 .map(|(_, uid)| uid)
                 .ok_or_else(|| Problem::unavailable("the API server has not reviewed the token"));

@@ -177,8 +177,8 @@ impl ClusterState {
         if ready.is_empty() { those(|state| state.serving == Some(true)) } else { ready }
     }
 
-    /// `None` if the sidecar has it already.
-    pub fn news_for(&self, pod: &Pod, question: &Question) -> Option<DesiredState> {
+    /// The pod's desired state, or `None` if its sidecar has that already.
+    pub fn changed_state_for(&self, pod: &Pod, question: &Question) -> Option<DesiredState> {
         let own = self.own(pod);
         let wanted = || {
             question
@@ -217,7 +217,7 @@ impl ClusterState {
             policies.extend(in_force.map(|(spec, _)| (service.name_any(), spec.clone())));
             for port in tcp_ports(spec) {
                 if let Some((number, protocol)) = target_port(port, pod).zip(protocol(port)) {
-                    // Another Service's word must not switch off this one's rules.
+                    // Another Service's protocol must not switch off this one's rules.
                     let own = protocols.entry(number).or_insert(protocol);
                     *own = if protocol == Protocol::Http { protocol } else { *own };
                 }
@@ -279,7 +279,7 @@ fn target_port(port: &ServicePort, pod: &Pod) -> Option<u16> {
     }
 }
 
-/// A port's name is no promise: many a `grpc` speaks TLS, and many a `tcp` speaks HTTP.
+/// Port names are unreliable: a `grpc` port often speaks TLS, and a `tcp` port HTTP.
 fn protocol(port: &ServicePort) -> Option<Protocol> {
     match port.app_protocol.as_deref()?.to_ascii_lowercase().as_str() {
         "tcp" => Some(Protocol::Tcp),

@@ -27,17 +27,17 @@ impl<'a> Rewriter<'a> {
     }
 
     pub fn rewrite(&mut self, container: &mut Json, is_main: bool) {
-        for place in PROBES {
-            let probe = container.pointer(place).and_then(|own| self.captured(own, container));
+        for pointer in PROBES {
+            let probe = container.pointer(pointer).and_then(|own| self.captured(own, container));
             if let Some(probe) = probe {
                 let path = format!("{PROBE_PATH}?{}", self.probes.len());
                 self.probes.push(probe);
-                self.replace(container, place, get_from_sidecar(&path));
+                self.replace(container, pointer, get_from_sidecar(&path));
             }
         }
         // Other sidecars are stopped after the app, so the drain is over by then.
-        for (place, awaits_drain) in [(POST_START, false), (PRE_STOP, is_main)] {
-            let own = container.pointer(place).unwrap_or(&Json::Null);
+        for (pointer, awaits_drain) in [(POST_START, false), (PRE_STOP, is_main)] {
+            let own = container.pointer(pointer).unwrap_or(&Json::Null);
             let is_captured = own["httpGet"].is_object() && self.captured(own, container).is_some();
             match action(own, container) {
                 Some(action) if awaits_drain || is_captured => {
@@ -46,13 +46,13 @@ impl<'a> Rewriter<'a> {
                         "hook",
                         json!(Hook { awaits_drain, action }).to_string()
                     ]);
-                    self.replace(container, place, json!({ "exec": { "command": command } }));
+                    self.replace(container, pointer, json!({ "exec": { "command": command } }));
                     self.share_program(container);
                 }
                 None if awaits_drain => {
                     container["lifecycle"]["preStop"] =
                         if own.is_object() { own.clone() } else { json!({}) };
-                    self.replace(container, place, get_from_sidecar(DRAINED_PATH));
+                    self.replace(container, pointer, get_from_sidecar(DRAINED_PATH));
                 }
                 _ => {}
             }
@@ -66,14 +66,14 @@ impl<'a> Rewriter<'a> {
         (host.is_none() && !excluded_ports.contains(&probe.port)).then_some(probe)
     }
 
-    fn replace(&mut self, container: &mut Json, place: &str, handler: Json) {
+    fn replace(&mut self, container: &mut Json, pointer: &str, handler: Json) {
         let name = name_of(container).to_owned();
-        let original = container.pointer_mut(place).map(|own| swap(own, handler));
+        let original = container.pointer_mut(pointer).map(|own| swap(own, handler));
         self.undo
             .handlers
             .entry(name)
             .or_default()
-            .extend(original.map(|own| (place.to_owned(), own)));
+            .extend(original.map(|own| (pointer.to_owned(), own)));
     }
 
     fn share_program(&mut self, container: &mut Json) {
@@ -90,8 +90,8 @@ pub fn restore(container: &mut Json, undo: &Undo) {
     let is_injected = |own: &&mut Json| {
         own["httpGet"]["port"] == PROBES_PORT || own["exec"]["command"][0] == hook::program()
     };
-    for (place, original) in undo.handlers.get(name_of(container)).into_iter().flatten() {
-        if let Some(own) = container.pointer_mut(place).filter(is_injected) {
+    for (pointer, original) in undo.handlers.get(name_of(container)).into_iter().flatten() {
+        if let Some(own) = container.pointer_mut(pointer).filter(is_injected) {
             swap(own, original.clone());
         }
     }

@@ -69,7 +69,7 @@ fn edit_object(
     let text = |json: &Json| json.as_str().unwrap_or_default().to_owned();
     let (version, kind) = (text(&object["apiVersion"]), text(&object["kind"]));
     let name = format!("{kind} {}", text(&object["metadata"]["name"]).escape_debug());
-    let place = match (version.as_str(), kind.as_str()) {
+    let pointer = match (version.as_str(), kind.as_str()) {
         (_, kind) if kind.ends_with("List") => {
             let mut all =
                 object.get_mut("items").and_then(Json::as_array_mut).into_iter().flatten();
@@ -82,7 +82,7 @@ fn edit_object(
         ("batch/v1", "CronJob") => "/spec/jobTemplate/spec/template",
         _ => return Ok(()),
     };
-    let Some(pod) = object.pointer_mut(place) else { return Ok(()) };
+    let Some(pod) = object.pointer_mut(pointer) else { return Ok(()) };
     match edit(pod).map_err(|fault| Fault { cause: format!("{name}: {}", fault.cause), ..fault })? {
         Injected::Yes | Injected::OptedOut => {}
         Injected::Skipped(why) => notes.push(format!("{name} gets no sidecar: {why}")),

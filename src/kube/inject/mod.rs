@@ -73,17 +73,17 @@ impl Injector {
     pub fn inject(&self, pod: &mut Json) -> Result<Injected, Fault> {
         check_shape(pod)?;
         remove(pod);
-        let wishes = ["labels", "annotations"].map(|kind| &pod["metadata"][kind][INJECT_LABEL]);
-        if let Some(odd) = wishes
+        let requested = ["labels", "annotations"].map(|kind| &pod["metadata"][kind][INJECT_LABEL]);
+        if let Some(odd) = requested
             .iter()
-            .find(|wish| !wish.is_null() && **wish != "enabled" && **wish != "disabled")
+            .find(|value| !value.is_null() && **value != "enabled" && **value != "disabled")
         {
             return Err(Fault::new(
                 format!("`{INJECT_LABEL}` is {odd}"),
                 "write `enabled` or `disabled`",
             ));
         }
-        if wishes.iter().any(|wish| *wish == "disabled") {
+        if requested.iter().any(|value| *value == "disabled") {
             return Ok(Injected::OptedOut);
         }
         if pod["spec"]["hostNetwork"] == true {

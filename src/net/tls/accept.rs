@@ -1,4 +1,4 @@
-//! Tells a caller on mutual TLS from a plain one, and shakes hands with the first.
+//! Tells a caller on mutual TLS from a plaintext one, and does the TLS handshake.
 
 use std::future::poll_fn;
 use std::io;
@@ -19,7 +19,7 @@ use crate::route::Identity;
 const HANDSHAKE_RECORD: u8 = 0x16;
 const RECORD_HEAD_BYTES: usize = 5;
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A sidecar speaks at once. A caller who is silent for longer waits for the app to speak first.
+/// A sidecar sends at once. A caller that is silent for longer expects the server to send first.
 const SILENCE: Duration = Duration::from_millis(50);
 
 pub struct Acceptor {
@@ -31,7 +31,7 @@ pub struct Acceptor {
 pub enum HandshakeError {
     /// The stream comes back, so that the caller can be told.
     Plain(Box<Stream>),
-    Flawed(TlsFailure, io::Error),
+    Failed(TlsFailure, io::Error),
     NoIdentity,
     Gone,
 }
@@ -81,18 +81,19 @@ impl Acceptor {
             };
         }
         let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream).into_fallible());
-        let secured = match handshake.await.map_err(|_| HandshakeError::Gone)? {
-            Ok(secured) => secured,
+        let tls_stream = match handshake.await.map_err(|_| HandshakeError::Gone)? {
+            Ok(tls_stream) => tls_stream,
             Err((error, stream)) => {
                 // The caller may have sent a request already, and a reset would destroy the alert.
                 tokio::task::spawn_local(stream.close_gently());
-                return Err(TlsFailure::behind(&error)
-                    .map_or(HandshakeError::Gone, |flaw| HandshakeError::Flawed(flaw, error)));
+                return Err(TlsFailure::behind(&error).map_or(HandshakeError::Gone, |failure| {
+                    HandshakeError::Failed(failure, error)
+                }));
             }
         };
-        let leaf = secured.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let leaf = tls_stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let identity = leaf.and_then(Identity::in_certificate).ok_or(HandshakeError::NoIdentity)?;
-        Ok((Stream::tls(secured.into()), Some(identity)))
+        Ok((Stream::tls(tls_stream.into()), Some(identity)))
     }
 }
 

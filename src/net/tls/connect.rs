@@ -24,7 +24,7 @@ pub enum Alpn {
 }
 
 pub struct Connector {
-    /// Differs whenever a connection made by one must not be used by the other.
+    /// Two connectors may share connections only if their fingerprints are equal.
     pub fingerprint: u64,
     pub is_mesh: bool,
     /// With none, it is the host that is dialled.
@@ -52,19 +52,19 @@ impl Connector {
         config.resumption = Resumption::disabled();
         config.enable_sni = false;
         config.alpn_protocols = vec![MESH_PROTOCOL.into()];
-        let terms = (own.cert.bytes(), own.ca.bytes(), wanted);
-        Ok(Self::new(&config, terms, true, Some("mesh".to_owned())))
+        let settings = (own.cert.bytes(), own.ca.bytes(), wanted);
+        Ok(Self::new(&config, settings, true, Some("mesh".to_owned())))
     }
 
     pub fn outside(tls: &OutsideTls, server_name: Option<String>) -> Result<Self, TlsError> {
-        let terms = (tls.ca.as_ref().map(File::bytes), server_name.clone());
-        Ok(Self::new(&super::client(tls.ca.as_ref(), None)?, terms, false, server_name))
+        let settings = (tls.ca.as_ref().map(File::bytes), server_name.clone());
+        Ok(Self::new(&super::client(tls.ca.as_ref(), None)?, settings, false, server_name))
     }
 
     /// For a server that the sidecar calls for itself. `identity` is a certificate and its key.
     pub fn remote(ca: Option<&File>, identity: Option<(&File, &File)>) -> Result<Self, TlsError> {
-        let terms = ("remote", ca.map(File::bytes), identity.map(|(cert, _)| cert.bytes()));
-        Ok(Self::new(&super::client(ca, identity)?, terms, false, None))
+        let settings = ("remote", ca.map(File::bytes), identity.map(|(cert, _)| cert.bytes()));
+        Ok(Self::new(&super::client(ca, identity)?, settings, false, None))
     }
 
     /// For a probe of the pod's own app, whose certificate the kubelet would not check either.
@@ -81,7 +81,7 @@ impl Connector {
 
     fn new(
         config: &ClientConfig,
-        terms: impl Hash,
+        settings: impl Hash,
         is_mesh: bool,
         server_name: Option<String>,
     ) -> Self {
@@ -91,7 +91,7 @@ impl Connector {
             config.alpn_protocols.extend(protocol.map(Vec::from));
             Arc::new(config)
         });
-        Self { fingerprint: HASHER.hash_one((is_mesh, terms)), is_mesh, server_name, configs }
+        Self { fingerprint: HASHER.hash_one((is_mesh, settings)), is_mesh, server_name, configs }
     }
 
     pub async fn secure(

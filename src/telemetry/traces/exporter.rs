@@ -21,7 +21,7 @@ use crate::telemetry::{Counter, METRICS};
 const DELAY: Duration = Duration::from_secs(1);
 const MAX_QUEUE: u32 = 4096;
 const MAX_BATCH: u32 = 512;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Outlives every config.
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub struct Exporter {
     max_batch: AtomicUsize,
     is_flushing: AtomicBool,
     /// The queue has its first span, or a whole batch.
-    stirred: Notify,
+    has_work: Notify,
     /// Tells whenever spans have been exported or lost.
     settlements: watch::Sender<()>,
     fates: OnceLock<[Arc<Counter>; 4]>,
@@ -60,7 +60,7 @@ impl Exporter {
         queue.push_back(span);
         METRICS.spans_queued.inc();
         if queue.len() == 1 || queue.len() == self.max_batch.load(Relaxed) {
-            self.stirred.notify_one();
+            self.has_work.notify_one();
         }
     }
 
@@ -84,10 +84,10 @@ impl Exporter {
 
     pub async fn flush(&self) {
         self.is_flushing.store(true, Relaxed);
-        self.stirred.notify_one();
+        self.has_work.notify_one();
         let mut settled = self.settlements.subscribe();
         let flushed = settled.wait_for(|()| METRICS.spans_queued.get() == 0);
-        if timeout(FLUSH_PATIENCE, flushed).await.is_err() {
+        if timeout(FLUSH_TIMEOUT, flushed).await.is_err() {
             tracing::warn!(
                 lost = METRICS.spans_queued.get(),
                 "the collector did not take the last spans"
@@ -97,11 +97,11 @@ impl Exporter {
 
     async fn next_batch(&self, max_batch: usize, delay: Duration) -> Vec<SpanData> {
         while self.queue.lock().is_empty() {
-            self.stirred.notified().await;
+            self.has_work.notified().await;
         }
         let filled = async {
             while self.queue.lock().len() < max_batch && !self.is_flushing.load(Relaxed) {
-                self.stirred.notified().await;
+                self.has_work.notified().await;
             }
         };
         let _ = timeout(delay, filled).await;

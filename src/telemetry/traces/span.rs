@@ -1,4 +1,4 @@
-//! Words a request as a span, by OpenTelemetry's semantic conventions for HTTP and for RPC.
+//! Turns a request into a span, by OpenTelemetry's semantic conventions for HTTP and for RPC.
 
 use std::sync::LazyLock;
 

@@ -1,11 +1,11 @@
-//! The heads of one HTTP/1 exchange, as their bytes go out and come in.
+//! Tracks the request and response heads of one HTTP/1 exchange.
 
 use http::{HeaderName, HeaderValue, Version};
 
 use crate::http::header_case::{CaseRecorder, HeaderCase, LineSplitter};
 use crate::http::{Body, MAX_FIELDS};
 
-/// The request's head, spelled as its caller spelled it.
+/// The request's head, with header names in the caller's original case.
 #[derive(Default)]
 pub struct RequestHead {
     header_case: HeaderCase,
@@ -21,7 +21,7 @@ impl RequestHead {
         (self.header_case, self.is_expected, self.written) = (header_case, true, 0);
     }
 
-    /// What to write in place of hyper's first slice, which is the head until that is all out.
+    /// The bytes to write instead of hyper's first slice, until the whole head is written.
     pub fn respelled<'a>(&'a mut self, first: &'a [u8]) -> &'a [u8] {
         if std::mem::take(&mut self.is_expected) {
             self.bytes.extend_from_slice(first);
@@ -38,9 +38,10 @@ impl RequestHead {
         std::mem::take(&mut self.header_case)
     }
 
-    /// The request again, without its body. That spares every other request a copy made in case.
+    /// Rebuilds the request, without its body, from its head. This avoids copying every request in
+    /// case it has to be sent again.
     pub fn read_back(&self) -> Option<http::Request<Body>> {
-        // The sidecar may have added a few to a request that was at the limit.
+        // The sidecar may have added headers to a request that was at the limit.
         let mut fields = vec![httparse::EMPTY_HEADER; 2 * MAX_FIELDS];
         let mut head = httparse::Request::new(&mut fields);
         head.parse(&self.bytes).ok().filter(httparse::Status::is_complete)?;
@@ -55,12 +56,12 @@ impl RequestHead {
     }
 }
 
-/// What has come of the response's head.
+/// How much of the response's head has arrived.
 #[derive(Default)]
 pub struct ResponseHead {
     progress: HeadProgress,
     lines: LineSplitter,
-    notes: CaseRecorder,
+    case_recorder: CaseRecorder,
     /// Stays set for the life of the connection, as it does in hyper.
     pub is_http_1_0: bool,
 }
@@ -85,11 +86,11 @@ impl ResponseHead {
         self.progress == HeadProgress::Nothing
     }
 
-    pub fn hear(&mut self, mut bytes: &[u8]) {
+    pub fn feed(&mut self, mut bytes: &[u8]) {
         // Most often a final head comes whole, and need not be taken line by line.
         if self.is_nothing()
             && matches!(bytes.strip_prefix(b"HTTP/1.1 "), Some([b'2'..=b'5', ..]))
-            && self.notes.note_head(bytes)
+            && self.case_recorder.note_head(bytes)
         {
             self.progress = HeadProgress::Done;
         }
@@ -107,7 +108,7 @@ impl ResponseHead {
                 }
                 (HeadProgress::Fields { is_interim: false }, Some([])) => HeadProgress::Done,
                 (fields @ HeadProgress::Fields { is_interim: false }, Some(line)) => {
-                    self.notes.note(line);
+                    self.case_recorder.note(line);
                     fields
                 }
                 (unchanged, _) => unchanged,
@@ -116,6 +117,6 @@ impl ResponseHead {
     }
 
     pub fn take_header_case(&mut self) -> HeaderCase {
-        self.notes.take()
+        self.case_recorder.take()
     }
 }

@@ -18,45 +18,48 @@ use crate::http::header_case::HeaderCase;
 use crate::http::{Body, BodyError, Request};
 use crate::net::{AddressSource, Stream};
 
-/// Shared by a socket and the request that is using it. Locked only because hyper wants `Send`.
+/// Shared by a socket and its current request. It has a lock only because hyper requires `Send`.
 pub type SharedExchange = Arc<Mutex<Exchange>>;
 
 #[derive(Default)]
 pub struct Exchange {
     pub sent: RequestHead,
-    pub heard: ResponseHead,
+    pub received: ResponseHead,
     /// Whether hyper may still have part of a request to write.
     pub is_unflushed: bool,
     /// Set while a request that cannot be repeated waits to be written to a used connection.
-    pub is_wary: bool,
+    pub checks_for_close: bool,
     is_abandoned: bool,
-    ending: Option<RequestTrailers>,
+    last_chunk: Option<RequestTrailers>,
 }
 
 impl Exchange {
     pub fn begin(&mut self, request: &mut Request) {
         self.sent.expect(std::mem::take(request.header_case_mut()));
-        self.heard.expect();
+        self.received.expect();
         self.is_abandoned = false;
-        self.ending =
+        self.last_chunk =
             request.body().size_hint().exact().is_none().then(|| RequestTrailers::of(request));
     }
 }
 
-/// Held while an answer is wanted. Dropped unsatisfied, it abandons the exchange.
+/// Held while a response is awaited. Dropping it without `complete` abandons the exchange.
 pub struct ExchangeGuard(Option<SharedExchange>);
 
 impl ExchangeGuard {
-    pub fn new(line: &SharedExchange) -> Self {
-        Self(Some(Arc::clone(line)))
+    pub fn new(exchange: &SharedExchange) -> Self {
+        Self(Some(Arc::clone(exchange)))
     }
 
     pub fn take_header_case(&self) -> HeaderCase {
-        self.0.as_ref().map(|line| line.lock().heard.take_header_case()).unwrap_or_default()
+        self.0
+            .as_ref()
+            .map(|exchange| exchange.lock().received.take_header_case())
+            .unwrap_or_default()
     }
 
-    /// Makes `request` whole again after a failure, if it can be sent again: hyper gave it back
-    /// unwritten, or it may be repeated and no byte of an answer came.
+    /// Restores `request` after a failure, if it can be sent again: either hyper returned it
+    /// unwritten, or it is safe to repeat and no byte of a response arrived.
     pub fn restore(
         self,
         mut request: Request,
@@ -64,20 +67,20 @@ impl ExchangeGuard {
         can_repeat: bool,
     ) -> Option<Request> {
         let mut exchange = self.0.as_ref()?.lock();
-        let may_repeat = can_repeat && exchange.heard.is_nothing();
+        let may_repeat = can_repeat && exchange.received.is_nothing();
         *request = unwritten.or_else(|| may_repeat.then(|| exchange.sent.read_back())?)?;
         *request.header_case_mut() = exchange.sent.take_header_case();
         Some(request)
     }
 
-    pub fn satisfy(mut self) {
+    pub fn complete(mut self) {
         self.0 = None;
     }
 
-    /// Lasts through a body of unknown length, which may be a stream that stays quiet.
+    /// Keeps the guard until a body of unknown length ends, since it may be a quiet stream.
     pub fn follow(self, body: Incoming) -> Body {
         if body.size_hint().exact().is_some() {
-            self.satisfy();
+            self.complete();
             return Body::Incoming(body);
         }
         Body::wrap(Http1Download { body, guard: self })
@@ -86,8 +89,8 @@ impl ExchangeGuard {
 
 impl Drop for ExchangeGuard {
     fn drop(&mut self) {
-        if let Some(line) = &self.0 {
-            line.lock().is_abandoned = true;
+        if let Some(exchange) = &self.0 {
+            exchange.lock().is_abandoned = true;
         }
     }
 }
@@ -115,20 +118,20 @@ impl http_body::Body for Http1Download {
 
 pub struct Http1Socket {
     pub stream: Stream,
-    line: SharedExchange,
-    reach: AddressSource,
-    /// What is left to write of an ending.
-    ending: Option<BytesMut>,
+    exchange: SharedExchange,
+    source: AddressSource,
+    /// What is left to write of the last chunk and its trailers.
+    last_chunk: Option<BytesMut>,
 }
 
 impl Http1Socket {
-    pub fn new(stream: Stream, line: &SharedExchange, reach: AddressSource) -> Self {
-        Self { stream, line: Arc::clone(line), reach, ending: None }
+    pub fn new(stream: Stream, exchange: &SharedExchange, source: AddressSource) -> Self {
+        Self { stream, exchange: Arc::clone(exchange), source, last_chunk: None }
     }
 }
 
-/// A server may answer an upload early and close. Told of the failed write, hyper would give up
-/// before it read that answer; this way the read finds the answer, or the end.
+/// Hides a write error caused by a server that answered an upload early and closed. hyper would
+/// otherwise give up before reading that response.
 fn poll_send(
     stream: &mut Stream,
     cx: &mut Context<'_>,
@@ -152,12 +155,12 @@ impl AsyncRead for Http1Socket {
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         if Pin::new(&mut self.stream).poll_read(cx, buffer)?.is_pending() {
-            // hyper reads before it takes a request, and gives that back if the input has ended.
-            let has_closed =
-                std::mem::take(&mut self.line.lock().is_wary) && !self.stream.is_silent();
+            // hyper reads before it takes a request, and returns the request unsent on EOF.
+            let has_closed = std::mem::take(&mut self.exchange.lock().checks_for_close)
+                && !self.stream.is_silent();
             return if has_closed { Poll::Ready(Ok(())) } else { Poll::Pending };
         }
-        self.line.lock().heard.hear(&buffer.filled()[before..]);
+        self.exchange.lock().received.feed(&buffer.filled()[before..]);
         Poll::Ready(Ok(()))
     }
 }
@@ -176,28 +179,28 @@ impl AsyncWrite for Http1Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, line, ending, .. } = &mut *self;
+        let Self { stream, exchange, last_chunk, .. } = &mut *self;
         let Some((first, mut rest)) = slices.split_first() else { return Poll::Ready(Ok(0)) };
-        let mut exchange = line.lock();
-        (exchange.is_unflushed, exchange.is_wary) = (true, false);
+        let mut exchange = exchange.lock();
+        (exchange.is_unflushed, exchange.checks_for_close) = (true, false);
         let is_last = slices.last().is_some_and(|last| **last == *LAST_CHUNK);
-        if is_last && ending.is_none() {
-            *ending = exchange.ending.as_ref().and_then(RequestTrailers::take);
+        if is_last && last_chunk.is_none() {
+            *last_chunk = exchange.last_chunk.as_ref().and_then(RequestTrailers::take);
         }
         // Whatever comes before the last chunk goes first, by itself.
-        let is_due = is_last && ending.is_some() && rest.split_off_last().is_none();
-        let Some(own_ending) = ending.as_mut().filter(|_| is_due) else {
+        let is_due = is_last && last_chunk.is_some() && rest.split_off_last().is_none();
+        let Some(unwritten) = last_chunk.as_mut().filter(|_| is_due) else {
             let written = ready!(poll_send(stream, cx, exchange.sent.respelled(first), rest))?;
             exchange.sent.advance(written);
             return Poll::Ready(Ok(written));
         };
-        while !own_ending.is_empty() {
-            match ready!(poll_send(stream, cx, own_ending, &[]))? {
+        while !unwritten.is_empty() {
+            match ready!(poll_send(stream, cx, unwritten, &[]))? {
                 0 => return Poll::Ready(Ok(0)),
-                written => own_ending.advance(written),
+                written => unwritten.advance(written),
             }
         }
-        *ending = None;
+        *last_chunk = None;
         Poll::Ready(Ok(LAST_CHUNK.len()))
     }
 
@@ -206,14 +209,14 @@ impl AsyncWrite for Http1Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.line.lock().is_unflushed = false;
+        self.exchange.lock().is_unflushed = false;
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 
-    /// Dropping the socket follows at once, and closes it.
+    /// Sends no FIN: the socket is dropped right after this, which closes it.
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         // Another sidecar would take an early close for a half-close, and keep its app working.
-        if self.line.lock().is_abandoned && self.reach != AddressSource::App {
+        if self.exchange.lock().is_abandoned && self.source != AddressSource::App {
             self.stream.reset_on_drop(true);
         }
         Poll::Ready(Ok(()))

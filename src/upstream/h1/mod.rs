@@ -34,9 +34,9 @@ const MAX_IDLE_CONNECTIONS: usize = 1024;
 
 struct Http1Connection {
     sender: SendRequest<Body>,
-    /// Where it waits during an exchange, until its own task returns it to the pool.
+    /// Holds the connection during an exchange, until its task returns it to the pool.
     busy: Rc<RefCell<Option<Http1Connection>>>,
-    line: SharedExchange,
+    exchange: SharedExchange,
 }
 
 pub struct Idle {
@@ -66,8 +66,8 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Sen
             let take = || {
                 let idle = take_idle(pool, version, Instant::now(), max_idle_time);
                 if idle.is_none() && pool.is_full() {
-                    // An idle HTTP/2 connection makes way.
-                    pool.http2.borrow_mut().retain(|channel| channel.is_busy());
+                    // Close idle HTTP/2 connections to make room.
+                    pool.http2.borrow_mut().retain(|connection| connection.is_busy());
                 }
                 (idle.is_some() || !is_full()).then_some(idle)
             };
@@ -78,11 +78,11 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Sen
             };
         }
         if let Some(connection) = idle {
-            let guard = ExchangeGuard::new(&connection.line);
+            let guard = ExchangeGuard::new(&connection.exchange);
             if !can_repeat {
-                connection.line.lock().is_wary = true;
+                connection.exchange.lock().checks_for_close = true;
             }
-            let mut failed = match connection.exchange(&mut request).await {
+            let mut failed = match connection.send(&mut request).await {
                 Ok(response) => break 'answered (response, guard),
                 Err(failed) => failed,
             };
@@ -99,13 +99,13 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Sen
     fields::remove_hop_by_hop(response.headers_mut(), names_protocol);
     framing::normalize(response.headers_mut())?;
     if is_upgrade {
-        guard.satisfy();
+        guard.complete();
         return Ok(Box::pin(into_tunnel(response, wants_upgrade)).await?);
     }
     Ok(response.map(|body| guard.follow(body)))
 }
 
-/// Whether a connection has taken charge of the request's trailers, and then given it back.
+/// Whether a connection wrapped the request's body to capture trailers, then returned it unsent.
 pub fn has_begun_upload(request: &Request) -> bool {
     request.extensions().get::<trailers::RequestTrailers>().is_some()
 }
@@ -117,12 +117,12 @@ fn take_idle(
     max_idle_time: Duration,
 ) -> Option<Http1Connection> {
     let mut idle = pool.idle.borrow_mut();
-    // One that is too old is closed too, since a new one is about to take its place.
+    // An expired connection is closed too, since a new one is about to replace it.
     let newest =
         std::iter::from_fn(|| idle.pop_back()).find(|one| one.connection.sender.is_ready())?;
-    // After an HTTP/1.0 answer hyper sends only HTTP/1.0, and drops a chunked body in silence.
+    // After an HTTP/1.0 response hyper sends only HTTP/1.0, and silently drops a chunked body.
     let would_downgrade =
-        version != Version::HTTP_10 && newest.connection.line.lock().heard.is_http_1_0;
+        version != Version::HTTP_10 && newest.connection.exchange.lock().received.is_http_1_0;
     (newest.is_usable(now, max_idle_time) && !would_downgrade).then_some(newest.connection)
 }
 
@@ -130,19 +130,20 @@ async fn send_on_new_connection(
     pool: &Rc<Pool>,
     mut request: Request,
 ) -> Result<(http::Response<Incoming>, ExchangeGuard), SendFailure> {
-    if pool.reach == AddressSource::Endpoint && pool.connections() >= loops::SUSPICIOUS_CONNECTIONS
+    if pool.source == AddressSource::Endpoint && pool.connections() >= loops::SUSPICIOUS_CONNECTIONS
     {
         loops::mark(request.headers_mut());
     }
-    let (is_telling, dial_by) = (request.version() == Version::HTTP_11, request.hints().dial_by);
+    let (shows_keep_alive, dial_by) =
+        (request.version() == Version::HTTP_11, request.hints().dial_by);
     let connection = match pool.dial_by(dial_by, Http1Connection::open(pool)).await {
         Ok(connection) => connection,
         Err(problem) => return Err(SendFailure::unsent(problem, request)),
     };
-    let guard = ExchangeGuard::new(&connection.line);
-    match connection.exchange(&mut request).await {
+    let guard = ExchangeGuard::new(&connection.exchange);
+    match connection.send(&mut request).await {
         Ok(response) => {
-            if is_telling
+            if shows_keep_alive
                 && response.status().is_success()
                 && !fields::is_event_stream(response.headers())
             {
@@ -174,8 +175,8 @@ async fn into_tunnel(
 impl Http1Connection {
     async fn open(pool: &Rc<Pool>) -> Result<Self, Problem> {
         let (stream, permit) = pool.dial(Alpn::Http1).await?;
-        let line = SharedExchange::default();
-        let socket = Http1Socket::new(stream, &line, pool.reach);
+        let exchange = SharedExchange::default();
+        let socket = Http1Socket::new(stream, &exchange, pool.source);
         let (sender, driver) = Builder::new()
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
@@ -190,7 +191,7 @@ impl Http1Connection {
         let (slot, pool) = (Rc::clone(&busy), Rc::downgrade(pool));
         tokio::task::spawn_local(async move {
             let mut driver = pin!(driver.with_upgrades());
-            // A failure reaches the request that it concerns, if there is one.
+            // hyper also reports an error to the request in progress, if there is one.
             let _ = poll_fn(|cx| {
                 let polled = driver.as_mut().poll(cx);
                 return_if_free(&slot, &pool);
@@ -200,15 +201,15 @@ impl Http1Connection {
             slot.take();
             drop(permit);
         });
-        Ok(Self { sender, busy, line })
+        Ok(Self { sender, busy, exchange })
     }
 
-    fn exchange(
+    fn send(
         mut self,
         request: &mut Request,
     ) -> impl Future<Output = Result<http::Response<Incoming>, TrySendError<http::Request<Body>>>> + use<>
     {
-        self.line.lock().begin(request);
+        self.exchange.lock().begin(request);
         let response = self.sender.try_send_request(request.take_message());
         if !self.sender.is_closed() {
             Rc::clone(&self.busy).replace(Some(self));
@@ -218,9 +219,9 @@ impl Http1Connection {
 }
 
 fn return_if_free(slot: &RefCell<Option<Http1Connection>>, pool: &Weak<Pool>) {
-    let free = slot
-        .borrow_mut()
-        .take_if(|connection| connection.sender.is_ready() && !connection.line.lock().is_unflushed);
+    let free = slot.borrow_mut().take_if(|connection| {
+        connection.sender.is_ready() && !connection.exchange.lock().is_unflushed
+    });
     if let Some((connection, pool)) = free.zip(pool.upgrade()) {
         let mut idle = pool.idle.borrow_mut();
         if idle.len() == MAX_IDLE_CONNECTIONS {

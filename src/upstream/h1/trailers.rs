@@ -21,21 +21,21 @@ impl RequestTrailers {
     }
 
     pub fn of(request: &mut Request) -> Self {
-        // A request that one connection gave back has its ending already.
-        if let Some(ending) = request.extensions().get::<Self>() {
-            return ending.clone();
+        // A request that another connection returned unsent is already wrapped.
+        if let Some(captured) = request.extensions().get::<Self>() {
+            return captured.clone();
         }
-        let ending = Self::default();
-        request.extensions_mut().insert(ending.clone());
+        let captured = Self::default();
+        request.extensions_mut().insert(captured.clone());
         let body = std::mem::take(request.body_mut());
-        *request.body_mut() = Body::wrap(TrailerTap { body, ending: ending.clone() });
-        ending
+        *request.body_mut() = Body::wrap(TrailerTap { body, captured: captured.clone() });
+        captured
     }
 }
 
 struct TrailerTap {
     body: Body,
-    ending: RequestTrailers,
+    captured: RequestTrailers,
 }
 
 impl http_body::Body for TrailerTap {
@@ -49,7 +49,7 @@ impl http_body::Body for TrailerTap {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)?);
         Poll::Ready(match frame.map(Frame::into_trailers) {
             Some(Ok(trailers)) => {
-                *self.ending.0.lock() = Some(fields::last_chunk_with(trailers));
+                *self.captured.0.lock() = Some(fields::last_chunk_with(trailers));
                 None
             }
             Some(Err(data)) => Some(Ok(data)),

@@ -24,7 +24,7 @@ const TICKS_BEFORE_PROBE: u32 = 3;
 const TICKS_BEFORE_SILENCE: u32 = 6;
 /// How long a new connection may take to show that the server is alive.
 pub const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
-/// Without gRPC, so many probes follow a request. Tomcat ends a connection after about ten.
+/// The most probes after a request that is not gRPC. Tomcat closes a connection after about ten.
 const PROBES_FOR_A_REQUEST: u32 = 2;
 
 const HEADER_BYTES: usize = 9;
@@ -50,14 +50,14 @@ struct ProbeState {
     is_between_frames: bool,
     unsent_probe: &'static [u8],
     is_probe_unanswered: bool,
-    /// `None` for a server that takes any number.
+    /// `None` for a server that accepts any number of probes.
     probes_left: Option<u32>,
-    /// A request has been sent since the server was last heard.
+    /// A request has been sent since the last bytes from the server.
     is_answer_expected: bool,
     silent_ticks: u32,
 }
 
-/// Follows the borders of the frames that the server sends.
+/// Tracks the boundaries of the frames that the server sends.
 #[derive(Default)]
 struct FrameCursor {
     header_bytes: usize,
@@ -104,7 +104,8 @@ impl Watchdog {
         }
     }
 
-    /// Fails every stream on the connection, unless the server has spoken since `silence`.
+    /// Fails every stream on the connection, unless the server has sent data since `silence`
+    /// returned.
     pub fn close_if_still_silent(&self, address: &Address) {
         static THROTTLE: Throttle = Throttle::new();
         let shared = &mut *self.0.borrow_mut();

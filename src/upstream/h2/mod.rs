@@ -41,7 +41,7 @@ pub struct Http2Connection {
     sender: OnceCell<Result<SendRequest<Body>, Problem>>,
     stream_limit: Rc<Cell<usize>>,
     streams: Cell<usize>,
-    /// Uploads that wait for the server's window, which they may have used up for everyone.
+    /// Uploads blocked by flow control. They may have used up the whole connection's window.
     stalled_uploads: Cell<usize>,
     is_going_away: Cell<bool>,
     last_used: Cell<Instant>,
@@ -126,17 +126,17 @@ fn connection_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Http2Co
             && connection.stalled_uploads.get() == 0
     };
     if let Some(connection) = http2.iter().find(has_room) {
-        // It may have room for the next in line too.
+        // The connection may have room for the next queued call too.
         pool.capacity.note_freed();
         return Some(Rc::clone(connection));
     }
     if pool.is_full() {
-        // An idle HTTP/1 connection makes way.
+        // Close an idle HTTP/1 connection to make room.
         pool.idle.borrow_mut().pop_front();
         return None;
     }
     let busy: usize = http2.iter().map(|connection| connection.streams.get()).sum();
-    if pool.reach == AddressSource::Endpoint && busy >= loops::SUSPICIOUS_CONNECTIONS {
+    if pool.source == AddressSource::Endpoint && busy >= loops::SUSPICIOUS_CONNECTIONS {
         loops::mark(request.headers_mut());
     }
     let connection = Http2Connection::new(pool);
@@ -176,7 +176,7 @@ impl Http2Connection {
                 }
                 Pin::new(&mut driver).poll(cx)
             });
-            // A failure reaches the requests that it concerns.
+            // hyper also reports an error to the requests in progress.
             tokio::select! {
                 _ = driving => {}
                 () = watching => {}
@@ -210,8 +210,8 @@ impl Http2Connection {
 
 type Driver = Connection<TokioIo<ProbedSocket>, Body, Executor>;
 
-/// Returns when the server has sent its settings. With no driver, it has said GOAWAY already, and
-/// the sender gives each request back for another try.
+/// Returns when the server has sent its settings. There is no driver if the server has already sent
+/// GOAWAY; the sender then returns each request unsent, for another try.
 async fn handshake(
     pool: &Pool,
     socket: ProbedSocket,
@@ -229,7 +229,7 @@ async fn handshake(
         .handshake(TokioIo::new(socket))
         .await
         .map_err(failed)?;
-    // A request that waited for that inside hyper would be lost to an early GOAWAY.
+    // Wait for the settings here: a request queued inside hyper would be lost to an early GOAWAY.
     let ended = poll_fn(|cx| {
         executor.waiter.set(Some(cx.waker().clone()));
         match Pin::new(&mut driver).poll(cx) {
@@ -264,7 +264,7 @@ async fn watch(connection: Weak<Http2Connection>, pool: Weak<Pool>, watchdog: Wa
     }
 }
 
-/// Runs hyper's tasks, which alone hear of the server's settings, and tells when one has run.
+/// Spawns hyper's tasks, and wakes `waiter` when one runs: only they see the server's settings.
 #[derive(Clone, Default)]
 struct Executor {
     waiter: Rc<Cell<Option<Waker>>>,
@@ -281,7 +281,7 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for Executor {
     }
 }
 
-/// Counts as one of a channel's streams until both bodies are done.
+/// Counts as one of a connection's streams until both bodies are done.
 struct OpenStream(Rc<Http2Connection>);
 
 impl OpenStream {

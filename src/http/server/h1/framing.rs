@@ -1,7 +1,7 @@
 //! Follows where HTTP/1 requests begin and end, as their bytes go by on the way to hyper.
 //!
-//! hyper alone parses requests. This tells the server what hyper keeps to itself: whether part of
-//! a request has arrived, whether one had both a length and chunks, and how it spelled its names.
+//! hyper alone parses requests. This finds what hyper does not expose: whether part of a request
+//! has arrived, whether one had both a length and chunks, and the case of its header names.
 
 use std::collections::VecDeque;
 
@@ -14,7 +14,7 @@ const MAX_HEADER_CASES: usize = 256;
 pub struct Framing {
     state: FramingState,
     lines: LineSplitter,
-    notes: CaseRecorder,
+    case_recorder: CaseRecorder,
     /// By request number.
     header_cases: VecDeque<(u64, HeaderCase)>,
     heads: u64,
@@ -103,7 +103,7 @@ impl Framing {
     fn read_line(&mut self, line: &[u8]) {
         let is_blank = line.is_empty();
         if matches!(self.state, FramingState::Head { .. }) {
-            self.notes.note(line);
+            self.case_recorder.note(line);
         }
         self.state = match self.state {
             FramingState::Between if !is_blank => {
@@ -128,7 +128,7 @@ impl Framing {
     fn end_head(&mut self, length: Option<u64>, is_chunked: bool) -> FramingState {
         self.heads += 1;
         self.is_at_end_of_head = true;
-        let header_case = self.notes.take();
+        let header_case = self.case_recorder.take();
         if self.header_cases.len() < MAX_HEADER_CASES {
             self.header_cases.push_back((self.heads, header_case));
         }

@@ -15,7 +15,7 @@ const MAX_PER_REQUEST: usize = 16;
 
 pub struct Interims {
     connection: Waker,
-    has_news: AtomicBool,
+    has_waiting: AtomicBool,
     waiting: Mutex<Vec<Interim>>,
 }
 
@@ -47,32 +47,36 @@ impl InterimSink {
         if waiting.len() < MAX_PER_REQUEST {
             waiting.push(Interim { request: self.request, head });
         }
-        self.interims.has_news.store(true, Ordering::Release);
+        self.interims.has_waiting.store(true, Ordering::Release);
         self.interims.connection.wake_by_ref();
     }
 }
 
 impl Interims {
     pub fn new(connection: Waker) -> Arc<Self> {
-        Arc::new(Self { connection, has_news: AtomicBool::new(false), waiting: Mutex::default() })
+        Arc::new(Self {
+            connection,
+            has_waiting: AtomicBool::new(false),
+            waiting: Mutex::default(),
+        })
     }
 
     pub fn sink(self: &Arc<Self>, request: u64) -> InterimSink {
         InterimSink { interims: Arc::clone(self), request }
     }
 
-    pub fn deliver(&self, wire: &mut Http1Io) {
-        if !self.has_news.load(Ordering::Acquire) {
+    pub fn deliver(&self, io: &mut Http1Io) {
+        if !self.has_waiting.load(Ordering::Acquire) {
             return;
         }
         let mut waiting = self.waiting.lock();
-        self.has_news.store(false, Ordering::Release);
+        self.has_waiting.store(false, Ordering::Release);
         for interim in waiting.drain(..) {
             match interim.head {
                 // A shared fetch can outlive the request that started it.
-                _ if interim.request != wire.requests => {}
-                Some(head) => wire.send_interim(&head),
-                None => wire.decide_upload(ContinueState::Granted),
+                _ if interim.request != io.requests => {}
+                Some(head) => io.send_interim(&head),
+                None => io.decide_upload(ContinueState::Granted),
             }
         }
     }

@@ -31,8 +31,8 @@ pub struct Http1Io {
     task: Waker,
     pub framing: Framing,
     pub requests: u64,
-    pub turn: ExchangePhase,
-    /// When the caller was last heard or, between requests, last answered.
+    pub phase: ExchangePhase,
+    /// When the caller last sent data or, between requests, when the last response ended.
     pub since: Instant,
     pub upload: ContinueState,
     pub uploads: Uploads,
@@ -65,8 +65,8 @@ pub struct Output {
     is_deferred: bool,
     /// Set when hyper is about to write a response's head.
     pub next_head: Option<PendingHead>,
-    /// Replaces hyper's last chunk.
-    ending: Option<BytesMut>,
+    /// The last chunk with trailers, which replaces hyper's.
+    last_chunk: Option<BytesMut>,
     /// Whether hyper may be partway through writing.
     pub is_unflushed: bool,
     /// Whether it is too late for a 1xx response.
@@ -75,7 +75,7 @@ pub struct Output {
     /// Counts the moments at which hyper had nothing left to write.
     pub flushes: u64,
     pub wake_on_flush: bool,
-    /// Whether hyper's bare answer to a request that it could not parse was held back.
+    /// Whether hyper's empty response to an unparsable request was withheld, to be replaced.
     pub owes_refusal: bool,
     /// Whether the end of the response is the end of the connection.
     pub ends_by_closing: bool,
@@ -84,7 +84,7 @@ pub struct Output {
 /// What goes out in place of the head that hyper writes.
 pub enum PendingHead {
     Respelled(HeaderCase),
-    /// One that is already at the end of `Output::own`.
+    /// The head is already at the end of `Output::own`.
     Ready,
 }
 
@@ -95,7 +95,7 @@ impl Http1Io {
             stream: Some(stream),
             framing: Framing::default(),
             requests: 0,
-            turn: ExchangePhase::Idle,
+            phase: ExchangePhase::Idle,
             since: Instant::now(),
             upload: ContinueState::Granted,
             uploads: Uploads::default(),
@@ -105,7 +105,7 @@ impl Http1Io {
     }
 
     pub fn activity(&self, for_head: Option<Duration>) -> Activity {
-        match (self.turn, self.framing.position()) {
+        match (self.phase, self.framing.position()) {
             _ if !self.output.own.is_empty() && !self.output.is_deferred => Activity::Busy,
             (ExchangePhase::Idle, Position::Between) => Activity::Idle { since: self.since },
             (ExchangePhase::Idle, Position::InHead) => {
@@ -132,7 +132,7 @@ impl Http1Io {
         if self.output.is_unflushed { Poll::Pending } else { Poll::Ready(()) }
     }
 
-    /// Sends a 1xx response, unless that would land inside other output.
+    /// Sends a 1xx response, unless it would be written in the middle of other output.
     pub fn send_interim(&mut self, head: &[u8]) {
         if !(self.output.has_final_head || self.output.is_unflushed)
             && self.output.own.len() < MAX_OWN_BYTES
@@ -144,7 +144,7 @@ impl Http1Io {
     /// hyper would send trailers only if the request had `TE: trailers` and the response had
     /// announced them. Call this when hyper has nothing left to write but the last chunk.
     pub fn end_with(&mut self, trailers: HeaderMap) {
-        self.output.ending = Some(fields::last_chunk_with(trailers));
+        self.output.last_chunk = Some(fields::last_chunk_with(trailers));
     }
 
     fn stream(&mut self) -> io::Result<Pin<&mut Stream>> {
@@ -198,17 +198,17 @@ impl Http1Io {
 
 impl Deferred for RefCell<Http1Io> {
     fn send_now(&self) {
-        let wire = &mut *self.borrow_mut();
-        wire.output.is_deferred = false;
-        let task = std::mem::replace(&mut wire.task, Waker::noop().clone());
-        if !matches!(wire.poll_write_own(&mut Context::from_waker(&task)), Poll::Ready(Ok(()))) {
+        let io = &mut *self.borrow_mut();
+        io.output.is_deferred = false;
+        let task = std::mem::replace(&mut io.task, Waker::noop().clone());
+        if !matches!(io.poll_write_own(&mut Context::from_waker(&task)), Poll::Ready(Ok(()))) {
             task.wake_by_ref();
         }
-        wire.task = task;
+        io.task = task;
     }
 }
 
-/// hyper's handle on the wire.
+/// hyper's handle on the socket.
 pub struct HyperIo(pub Rc<RefCell<Http1Io>>);
 
 impl AsyncRead for HyperIo {
@@ -217,15 +217,15 @@ impl AsyncRead for HyperIo {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let wire = &mut *self.0.borrow_mut();
+        let io = &mut *self.0.borrow_mut();
         let start = buffer.filled().len();
-        ready!(wire.stream()?.poll_read(cx, buffer))?;
-        let before = wire.framing.position();
-        wire.framing.feed(&buffer.filled()[start..]);
-        // A head's time runs from its first byte, and a whole request gets its time when served.
-        match (before, wire.framing.position()) {
+        ready!(io.stream()?.poll_read(cx, buffer))?;
+        let before = io.framing.position();
+        io.framing.feed(&buffer.filled()[start..]);
+        // The head timeout starts at the first byte. For a complete request, `admit` sets the time.
+        match (before, io.framing.position()) {
             (Position::InHead, _) | (Position::Between, Position::Between) => {}
-            _ => wire.since = Instant::now(),
+            _ => io.since = Instant::now(),
         }
         Poll::Ready(Ok(()))
     }
@@ -245,29 +245,29 @@ impl AsyncWrite for HyperIo {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let wire = &mut *self.0.borrow_mut();
-        wire.output.is_unflushed = true;
-        wire.output.writes += 1;
-        if let Some(head) = wire.output.next_head.take() {
-            let was_deferred = wire.output.is_deferred;
-            let taken = wire.write_head(cx, head, slices);
-            if wire.output.is_deferred && !was_deferred {
+        let io = &mut *self.0.borrow_mut();
+        io.output.is_unflushed = true;
+        io.output.writes += 1;
+        if let Some(head) = io.output.next_head.take() {
+            let was_deferred = io.output.is_deferred;
+            let taken = io.write_head(cx, head, slices);
+            if io.output.is_deferred && !was_deferred {
                 outbox::defer(self.0.clone());
             }
             return Poll::Ready(taken);
         }
         if let [only] = slices {
-            if wire.turn == ExchangePhase::Idle && only.starts_with(b"HTTP/1.1 4") {
-                wire.output.owes_refusal = true;
+            if io.phase == ExchangePhase::Idle && only.starts_with(b"HTTP/1.1 4") {
+                io.output.owes_refusal = true;
                 return Poll::Ready(Ok(only.len()));
             }
-            if let Some(ending) = wire.output.ending.take_if(|_| **only == *LAST_CHUNK) {
-                wire.output.own.unsplit(ending);
+            if let Some(last_chunk) = io.output.last_chunk.take_if(|_| **only == *LAST_CHUNK) {
+                io.output.own.unsplit(last_chunk);
                 return Poll::Ready(Ok(only.len()));
             }
         }
-        ready!(wire.poll_write_own(cx))?;
-        wire.stream()?.poll_write_vectored(cx, slices)
+        ready!(io.poll_write_own(cx))?;
+        io.stream()?.poll_write_vectored(cx, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -276,18 +276,18 @@ impl AsyncWrite for HyperIo {
 
     /// hyper calls this at each turn of its loop, once its own buffer is empty.
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let wire = &mut *self.0.borrow_mut();
-        if !wire.output.is_deferred {
-            ready!(wire.poll_write_own(cx))?;
+        let io = &mut *self.0.borrow_mut();
+        if !io.output.is_deferred {
+            ready!(io.poll_write_own(cx))?;
         }
-        wire.output.is_unflushed = false;
-        wire.output.flushes += 1;
-        if std::mem::take(&mut wire.output.wake_on_flush) {
+        io.output.is_unflushed = false;
+        io.output.flushes += 1;
+        if std::mem::take(&mut io.output.wake_on_flush) {
             cx.waker().wake_by_ref();
         }
-        if wire.turn == ExchangePhase::Flushing {
-            wire.turn = ExchangePhase::Idle;
-            wire.since = Instant::now();
+        if io.phase == ExchangePhase::Flushing {
+            io.phase = ExchangePhase::Idle;
+            io.since = Instant::now();
         }
         Poll::Ready(Ok(()))
     }

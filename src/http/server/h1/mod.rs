@@ -51,7 +51,7 @@ use crate::net::{Connections, DrainPhase, Guard, LazyTimer, Stream};
 pub const HALF_CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
 pub enum AfterHttp1 {
-    /// It is still to be run, so that all that served HTTP can be freed first.
+    /// A tunnel that has not started yet, so that the HTTP state can be freed first.
     Tunnel(Running),
     Parked(Stream),
 }
@@ -60,7 +60,7 @@ type Running = futures_util::future::LocalBoxFuture<'static, ()>;
 
 struct Http1Session<H> {
     handler: Rc<H>,
-    wire: Rc<RefCell<Http1Io>>,
+    io: Rc<RefCell<Http1Io>>,
     interims: Arc<Interims>,
     connections: Arc<Connections>,
     patience: Patience,
@@ -86,7 +86,7 @@ pub async fn serve<H: Handler>(
     let session = Rc::new(Http1Session {
         patience: handler.patience(),
         handler,
-        wire: Rc::new(RefCell::new(Http1Io::new(stream, task.clone()))),
+        io: Rc::new(RefCell::new(Http1Io::new(stream, task.clone()))),
         interims: Interims::new(task),
         connections: Arc::clone(guard.connections()),
     });
@@ -98,7 +98,7 @@ pub async fn serve<H: Handler>(
             .max_buf_size(MAX_BUFFER_BYTES as usize)
             .header_read_timeout(None)
             .serve_connection(
-                TokioIo::new(HyperIo(Rc::clone(&session.wire))),
+                TokioIo::new(HyperIo(Rc::clone(&session.io))),
                 service_fn(|request| Rc::clone(&session).exchange(request)),
             );
         let mut watch = CallerWatch {
@@ -108,13 +108,13 @@ pub async fn serve<H: Handler>(
             gave_up_at: None,
         };
         let end = poll_fn(|cx| {
-            session.interims.deliver(&mut session.wire.borrow_mut());
+            session.interims.deliver(&mut session.io.borrow_mut());
             match Pin::new(&mut connection).poll(cx) {
                 Poll::Ready(ended) => {
                     Poll::Ready(ended.map_or_else(End::Failed, |()| End::Finished))
                 }
                 Poll::Pending => {
-                    let end = watch.poll(cx, &mut session.wire.borrow_mut(), guard.phase());
+                    let end = watch.poll(cx, &mut session.io.borrow_mut(), guard.phase());
                     if let Some(at) = watch.gave_up_at.take()
                         && let Some(downstream) = session.handler.downstream()
                         && downstream.gave_up_at.replace(Some(at)).is_none()
@@ -127,7 +127,7 @@ pub async fn serve<H: Handler>(
         });
         (end.await, connection.into_parts().read_buf)
     };
-    let mut stream = session.wire.borrow_mut().stream.take()?;
+    let mut stream = session.io.borrow_mut().stream.take()?;
     // Blank lines between requests would only wake a parked connection.
     if !(matches!(end, End::Parked) && unparsed.trim_ascii().is_empty()) {
         stream.unread(&unparsed);
@@ -159,7 +159,7 @@ impl<H: Handler> Http1Session<H> {
                 self.handler.refused(&problem);
                 (problem.respond(Dialect::Http), true)
             });
-            poll_fn(|_| self.wire.borrow_mut().poll_flushed()).await;
+            poll_fn(|_| self.io.borrow_mut().poll_flushed()).await;
             Ok(self.reply(response, version, close))
         }
     }
@@ -170,39 +170,39 @@ impl<H: Handler> Http1Session<H> {
         body_timeout: Option<Rc<BodyTimeout>>,
         now: Instant,
     ) -> Result<(Request, ConnectionOptions), Problem> {
-        let mut wire = self.wire.borrow_mut();
-        wire.requests += 1;
-        wire.output.is_unflushed |= wire.turn == ExchangePhase::Flushing;
-        wire.turn = ExchangePhase::Answering;
-        wire.since = now;
-        wire.upload = ContinueState::Granted;
-        wire.output.has_final_head = false;
-        if let Some(stream) = &mut wire.stream {
+        let mut io = self.io.borrow_mut();
+        io.requests += 1;
+        io.output.is_unflushed |= io.phase == ExchangePhase::Flushing;
+        io.phase = ExchangePhase::Answering;
+        io.since = now;
+        io.upload = ContinueState::Granted;
+        io.output.has_final_head = false;
+        if let Some(stream) = &mut io.stream {
             stream.wait_for_reader(
                 self.patience.reader.0.filter(|_| !body_timeout::is_rpc(&request)),
             );
         }
-        if wire.framing.is_ambiguous(wire.requests) {
+        if io.framing.is_ambiguous(io.requests) {
             let detail = "the request has both Content-Length and Transfer-Encoding";
             return Err(Problem::new(ProxyError::BadRequest, detail));
         }
 
         let (head, incoming) = request.into_parts();
-        let number = wire.requests;
+        let number = io.requests;
         let interims = (head.version == Version::HTTP_11).then(|| self.interims.sink(number));
         let message = http::Request::from_parts(head, Body::Empty);
         let mut request =
-            Request::from_http1(message, wire.framing.take_header_case(number), interims);
+            Request::from_http1(message, io.framing.take_header_case(number), interims);
         let options = screen(&mut request)?;
         if !incoming.is_end_stream() {
-            let is_waiting = options.continue_first && wire.framing.awaits_body(wire.requests);
+            let is_waiting = options.continue_first && io.framing.awaits_body(io.requests);
             if is_waiting {
-                wire.upload = ContinueState::Awaited(None);
+                io.upload = ContinueState::Awaited(None);
             }
-            let gate = is_waiting.then(|| Rc::clone(&self.wire));
+            let gate = is_waiting.then(|| Rc::clone(&self.io));
             *request.body_mut() = Body::wrap(RequestBody::new(
                 TimedBody { incoming, body_timeout },
-                &wire.uploads,
+                &io.uploads,
                 gate,
             ));
         }
@@ -215,37 +215,37 @@ impl<H: Handler> Http1Session<H> {
         version: Version,
         close: bool,
     ) -> http::Response<Http1Reply> {
-        let mut wire = self.wire.borrow_mut();
-        self.interims.deliver(&mut wire);
-        wire.output.has_final_head = true;
-        wire.tunnel = response.body_mut().take_tunnel();
-        wire.output.ends_by_closing =
+        let mut io = self.io.borrow_mut();
+        self.interims.deliver(&mut io);
+        io.output.has_final_head = true;
+        io.tunnel = response.body_mut().take_tunnel();
+        io.output.ends_by_closing =
             version == Version::HTTP_10 && response.body().size_hint().exact().is_none();
-        if wire.output.ends_by_closing
-            && let Some(stream) = &mut wire.stream
+        if io.output.ends_by_closing
+            && let Some(stream) = &mut io.stream
         {
             stream.reset_on_drop(true);
         }
         let is_last = close
-            || wire.output.ends_by_closing
+            || io.output.ends_by_closing
             // Nobody can tell whether the body will still come.
-            || wire.awaits_permission()
+            || io.awaits_permission()
             || self.connections.phase() >= DrainPhase::Leaving;
-        wire.output.next_head = Some(match response.body() {
+        io.output.next_head = Some(match response.body() {
             Body::Wrapped(_)
                 if version == Version::HTTP_11
                     && response.extensions().get::<LongLived>().is_some()
-                    && wire.framing.position() == Position::Between =>
+                    && io.framing.position() == Position::Between =>
             {
-                let since = wire.since;
-                wire.tunnel =
-                    Some(takeover::take_over(&mut response, &mut wire.output.own, since).into());
+                let since = io.since;
+                io.tunnel =
+                    Some(takeover::take_over(&mut response, &mut io.output.own, since).into());
                 PendingHead::Ready
             }
             // Otherwise hyper has a `Connection` header of its own to add.
             Body::Stored(stored) if version == Version::HTTP_11 && !is_last => {
-                let since = wire.since;
-                stored_head::write(&mut wire.output.own, stored, response.headers(), since);
+                let since = io.since;
+                stored_head::write(&mut io.output.own, stored, response.headers(), since);
                 response.headers_mut().clear();
                 PendingHead::Ready
             }
@@ -254,20 +254,20 @@ impl<H: Handler> Http1Session<H> {
                 PendingHead::Respelled(response.extensions_mut().remove().unwrap_or_default())
             }
         });
-        if is_last && wire.tunnel.is_none() {
+        if is_last && io.tunnel.is_none() {
             response.headers_mut().insert(CONNECTION, fields::CLOSE);
         }
         *response.version_mut() = Version::HTTP_11;
-        response.map(|body| Http1Reply::new(body, Rc::clone(&self.wire)))
+        response.map(|body| Http1Reply::new(body, Rc::clone(&self.io)))
     }
 
     async fn finish(&self, mut stream: Stream, end: End, guard: &Guard) -> Option<AfterHttp1> {
         let (tunnel, output) = {
-            let mut wire = self.wire.borrow_mut();
-            wire.decide_upload(ContinueState::Withheld);
-            (wire.tunnel.take(), std::mem::take(&mut wire.output))
+            let mut io = self.io.borrow_mut();
+            io.decide_upload(ContinueState::Withheld);
+            (io.tunnel.take(), std::mem::take(&mut io.output))
         };
-        // hyper believes that all it wrote has gone, and some may have been waiting for the outbox.
+        // hyper considers its output sent, but some may still be waiting for the outbox.
         if !matches!(end, End::CallerGone) && stream.write_all(&output.own).await.is_err() {
             return None;
         }
@@ -295,7 +295,8 @@ impl<H: Handler> Http1Session<H> {
         };
         if let Some(problem) = refusal {
             self.handler.refused(&problem);
-            let _ = timeout(timeouts::LAST_WORDS, stream.write_all(&last_words(&problem))).await;
+            let _ =
+                timeout(timeouts::WRITE_REFUSAL, stream.write_all(&encode_refusal(&problem))).await;
         }
         stream.reset_on_drop(false);
         stream.close_gently().await;
@@ -307,14 +308,14 @@ fn unparsable(error: &hyper::Error) -> Problem {
     if !error.is_parse_too_large() {
         return Problem::new(ProxyError::BadRequest, format!("the request is malformed: {error}"));
     }
-    // hyper has one test for both, and only its text tells them apart.
+    // hyper reports a long URI and large headers alike, and only its text tells them apart.
     if error.to_string().contains("URI") {
         return Problem::refusal(StatusCode::URI_TOO_LONG, "the request's target exceeds 64 KiB");
     }
     head_too_large()
 }
 
-pub fn last_words(problem: &Problem) -> BytesMut {
+pub fn encode_refusal(problem: &Problem) -> BytesMut {
     let mut bytes = BytesMut::new();
     let close = HeaderMap::from_iter([(CONNECTION, fields::CLOSE)]);
     stored_head::write(&mut bytes, problem.as_json(), &close, Instant::now());
@@ -322,7 +323,7 @@ pub fn last_words(problem: &Problem) -> BytesMut {
     bytes
 }
 
-/// Looks after the caller while hyper is waiting for something else.
+/// Watches for timeouts and hang-ups while hyper is waiting for something else.
 struct CallerWatch {
     timer: LazyTimer,
     for_head: Option<Duration>,
@@ -334,41 +335,41 @@ struct CallerWatch {
 struct InputEnded {
     at: Instant,
     looks_like_hang_up: bool,
-    next_look: Instant,
+    next_check: Instant,
     writes_seen: u64,
 }
 
 impl CallerWatch {
-    fn poll(&mut self, cx: &mut Context<'_>, wire: &mut Http1Io, phase: DrainPhase) -> Poll<End> {
-        let activity = wire.activity(self.for_head);
+    fn poll(&mut self, cx: &mut Context<'_>, io: &mut Http1Io, phase: DrainPhase) -> Poll<End> {
+        let activity = io.activity(self.for_head);
         let end = match activity {
-            Activity::Busy => return self.poll_caller_gone(cx, wire).map(|()| End::CallerGone),
-            Activity::Idle { .. } if wire.uploads.poll_finished(cx).is_pending() => {
+            Activity::Busy => return self.poll_caller_gone(cx, io).map(|()| End::CallerGone),
+            Activity::Idle { .. } if io.uploads.poll_finished(cx).is_pending() => {
                 return Poll::Pending;
             }
             Activity::Idle { since } if phase < DrainPhase::Closing => {
                 return self
                     .timer
-                    .poll(cx, Some(since + timeouts::REST_AFTER))
+                    .poll(cx, Some(since + timeouts::PARK_AFTER))
                     .map(|()| End::Parked);
             }
             Activity::Idle { .. } => End::Idle,
             Activity::ReceivingHead { .. } => End::SlowHead,
         };
         ready!(self.timer.poll(cx, activity.deadline(phase)));
-        match (end, &wire.stream) {
+        match (end, &io.stream) {
             (End::Idle, Some(stream)) if !stream.is_silent() => Poll::Pending,
             (end, _) => Poll::Ready(end),
         }
     }
 
-    fn poll_caller_gone(&mut self, cx: &mut Context<'_>, wire: &mut Http1Io) -> Poll<()> {
-        let awaits_permission = wire.awaits_permission();
+    fn poll_caller_gone(&mut self, cx: &mut Context<'_>, io: &mut Http1Io) -> Poll<()> {
+        let awaits_permission = io.awaits_permission();
         // Otherwise hyper is reading, or holding back on purpose.
-        if !(awaits_permission || wire.framing.position() == Position::Between) {
+        if !(awaits_permission || io.framing.position() == Position::Between) {
             return Poll::Pending;
         }
-        let Some(stream) = &mut wire.stream else { return Poll::Ready(()) };
+        let Some(stream) = &mut io.stream else { return Poll::Ready(()) };
         if self.input_ended.is_none() && stream.ahead().is_empty() {
             match ready!(stream.poll_read_ahead(cx)) {
                 Ok(1..) => {}
@@ -376,9 +377,9 @@ impl CallerWatch {
                     let now = Instant::now();
                     self.input_ended = Some(InputEnded {
                         at: now,
-                        looks_like_hang_up: now > wire.since + HALF_CLOSE_WITHIN,
-                        next_look: now + HALF_CLOSE_WITHIN,
-                        writes_seen: wire.output.writes,
+                        looks_like_hang_up: now > io.since + HALF_CLOSE_WITHIN,
+                        next_check: now + HALF_CLOSE_WITHIN,
+                        writes_seen: io.output.writes,
                     });
                 }
                 Ok(0) | Err(_) => return Poll::Ready(()),
@@ -386,18 +387,18 @@ impl CallerWatch {
         }
         let Some(ended) = &mut self.input_ended else {
             // A caller that is tired of waiting for `100 Continue` sends its body anyway.
-            wire.decide_upload(ContinueState::Granted);
+            io.decide_upload(ContinueState::Granted);
             return Poll::Pending;
         };
         loop {
-            ready!(self.timer.poll(cx, Some(ended.next_look)));
-            let is_silent = ended.writes_seen == wire.output.writes && !wire.output.is_unflushed;
+            ready!(self.timer.poll(cx, Some(ended.next_check)));
+            let is_silent = ended.writes_seen == io.output.writes && !io.output.is_unflushed;
             if (ended.looks_like_hang_up && is_silent) || stream.is_broken() {
                 return Poll::Ready(());
             }
-            self.gave_up_at = (is_silent && !wire.output.has_final_head).then_some(ended.at);
-            ended.writes_seen = wire.output.writes;
-            ended.next_look = Instant::now() + HALF_CLOSE_WITHIN;
+            self.gave_up_at = (is_silent && !io.output.has_final_head).then_some(ended.at);
+            ended.writes_seen = io.output.writes;
+            ended.next_check = Instant::now() + HALF_CLOSE_WITHIN;
         }
     }
 }

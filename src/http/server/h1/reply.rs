@@ -14,14 +14,15 @@ use crate::http::{Body, BodyError};
 
 pub struct Http1Reply {
     body: Body,
-    wire: Rc<RefCell<Http1Io>>,
-    /// An ending that waits until all before it is written, with the count of flushes so far.
+    io: Rc<RefCell<Http1Io>>,
+    /// Trailers or an error, held until earlier output is flushed, with the flush count at the
+    /// time.
     held: Option<Box<(Result<HeaderMap, BodyError>, u64)>>,
 }
 
 impl Http1Reply {
-    pub fn new(body: Body, wire: Rc<RefCell<Http1Io>>) -> Self {
-        Self { body, wire, held: None }
+    pub fn new(body: Body, io: Rc<RefCell<Http1Io>>) -> Self {
+        Self { body, io, held: None }
     }
 }
 
@@ -35,7 +36,7 @@ impl http_body::Body for Http1Reply {
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let this = &mut *self;
         if this.held.is_none() {
-            let ending = match ready!(Pin::new(&mut this.body).poll_frame(cx)) {
+            let end = match ready!(Pin::new(&mut this.body).poll_frame(cx)) {
                 None => return Poll::Ready(None),
                 Some(Ok(frame)) => match frame.into_trailers() {
                     Ok(trailers) => Ok(trailers),
@@ -44,17 +45,17 @@ impl http_body::Body for Http1Reply {
                 // On an error hyper drops what it has buffered, the status line included.
                 Some(Err(error)) => Err(error),
             };
-            this.held = Some(Box::new((ending, this.wire.borrow().output.flushes)));
+            this.held = Some(Box::new((end, this.io.borrow().output.flushes)));
         }
 
-        let mut wire = this.wire.borrow_mut();
-        let Some(held) = this.held.take_if(|held| held.1 < wire.output.flushes) else {
-            wire.output.wake_on_flush = true;
+        let mut io = this.io.borrow_mut();
+        let Some(held) = this.held.take_if(|held| held.1 < io.output.flushes) else {
+            io.output.wake_on_flush = true;
             return Poll::Pending;
         };
         let trailers = held.0?;
-        if !wire.output.ends_by_closing {
-            wire.end_with(trailers);
+        if !io.output.ends_by_closing {
+            io.end_with(trailers);
         }
         Poll::Ready(None)
     }
@@ -70,8 +71,8 @@ impl http_body::Body for Http1Reply {
 
 impl Drop for Http1Reply {
     fn drop(&mut self) {
-        let mut wire = self.wire.borrow_mut();
-        wire.turn = ExchangePhase::Flushing;
-        wire.decide_upload(ContinueState::Withheld);
+        let mut io = self.io.borrow_mut();
+        io.phase = ExchangePhase::Flushing;
+        io.decide_upload(ContinueState::Withheld);
     }
 }

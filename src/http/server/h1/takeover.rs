@@ -1,4 +1,4 @@
-//! Sends a response that stays open for hours without hyper, whose buffers would stay with it.
+//! Sends a long-lived response without hyper, so that hyper's buffers can be freed.
 
 use std::future::poll_fn;
 use std::io;
@@ -17,13 +17,14 @@ use super::stored_head;
 use crate::http::{Body, Response, StoredResponse, Tunnel, fields};
 use crate::net::Stream;
 
-/// Marks a response of unknown length, with no trailers, that is worth its connection's end.
+/// Marks a response to take over from hyper. It has an unknown length and no trailers, and its
+/// connection closes after it.
 #[derive(Clone, Copy)]
 pub struct LongLived;
 
 impl LongLived {
-    /// A client that takes nothing for this long is let go, with all that is held for it.
-    pub const PATIENCE: Duration = Duration::from_secs(30);
+    /// A client that reads nothing for this long is disconnected, which frees its buffers.
+    pub const SEND_TIMEOUT: Duration = Duration::from_secs(30);
 }
 
 /// Writes the head to `output`, and leaves hyper an empty response.
@@ -43,7 +44,7 @@ pub fn take_over(response: &mut Response, output: &mut BytesMut, asked: Instant)
 
 async fn serve(mut caller: Stream, body: Body, asked: Instant) {
     caller.keep_little_unsent();
-    // A body that broke off lacks its last chunk, so an orderly close does not pass it for whole.
+    // A truncated body lacks its last chunk, so the client can tell even after an orderly close.
     if send(&mut caller, body, asked).await.is_ok() {
         Box::pin(caller.close_gently()).await;
     }
@@ -77,7 +78,7 @@ async fn send(caller: &mut Stream, mut body: Body, asked: Instant) -> io::Result
 
 async fn write(caller: &mut Stream, mut bytes: impl Buf) -> io::Result<()> {
     while bytes.has_remaining() {
-        if timeout(LongLived::PATIENCE, caller.write_buf(&mut bytes)).await?? == 0 {
+        if timeout(LongLived::SEND_TIMEOUT, caller.write_buf(&mut bytes)).await?? == 0 {
             return Err(io::ErrorKind::WriteZero.into());
         }
     }

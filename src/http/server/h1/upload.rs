@@ -19,7 +19,7 @@ const DISCARD_FOR: Duration = Duration::from_secs(30);
 pub struct RequestBody {
     /// Absent once it has ended.
     incoming: Option<(TimedBody, Unfinished)>,
-    /// Present while the caller waits for `100 Continue`, which is the app's to give.
+    /// Present while the caller waits for `100 Continue`, which only the app may grant.
     gate: Option<Rc<RefCell<Http1Io>>>,
 }
 
@@ -51,8 +51,8 @@ impl RequestBody {
     }
 
     fn poll_gate(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BodyError>> {
-        if let Some(wire) = &self.gate {
-            match &mut wire.borrow_mut().upload {
+        if let Some(io) = &self.gate {
+            match &mut io.borrow_mut().upload {
                 ContinueState::Granted => {}
                 ContinueState::Awaited(reader) => {
                     *reader = Some(cx.waker().clone());
@@ -101,7 +101,7 @@ impl Drop for RequestBody {
         let was_never_asked_for = self
             .gate
             .as_ref()
-            .is_some_and(|wire| !matches!(wire.borrow().upload, ContinueState::Granted));
+            .is_some_and(|io| !matches!(io.borrow().upload, ContinueState::Granted));
         let rest =
             self.incoming.take().filter(|(rest, _)| !rest.is_end_stream() && !was_never_asked_for);
         if let Some((mut rest, unfinished)) = rest {

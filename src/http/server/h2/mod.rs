@@ -31,7 +31,7 @@ use crate::http::{
 use crate::net::{DrainPhase, Guard, IdleConnection, LazyTimer, Stream, tunnel};
 
 /// A caller that connects during a drain gets this long before GOAWAY, or it would only reconnect.
-const WELCOME: Duration = Duration::from_secs(1);
+const DRAIN_GRACE: Duration = Duration::from_secs(1);
 
 /// When the last request came. Every stream holds a clone until its last byte is written.
 type InUse = Rc<Cell<Instant>>;
@@ -44,8 +44,8 @@ pub async fn serve<H: Handler>(
 ) {
     guard.describe("HTTP/2");
     let (opened, patience) = (Instant::now(), handler.patience());
-    let welcome_until =
-        if guard.phase() == DrainPhase::Serving { opened } else { opened + WELCOME };
+    let grace_until =
+        if guard.phase() == DrainPhase::Serving { opened } else { opened + DRAIN_GRACE };
     stream.wait_for_reader(patience.reader.0);
     let socket = WriteBuffer::new(stream);
     let in_use: InUse = Rc::new(Cell::new(opened));
@@ -68,10 +68,10 @@ pub async fn serve<H: Handler>(
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .serve_connection(TokioIo::new(socket.clone()), service)
         );
-        // After GOAWAY: when to look next whether the connection has fallen idle.
-        let mut next_look = None;
+        // After GOAWAY: when to check next whether the connection is idle.
+        let mut next_check = None;
         let mut was_idle = false;
-        let mut idle_timer = IdleTimer { rest: None, next_look: opened };
+        let mut idle_timer = IdleTimer { idle: None, next_check: opened };
         poll_fn(|cx| {
             loop {
                 let has_ended = connection.as_mut().poll(cx).is_ready();
@@ -80,28 +80,28 @@ pub async fn serve<H: Handler>(
                     return Poll::Ready(());
                 }
                 let phase = guard.phase();
-                let deadline = match (next_look, phase) {
+                let deadline = match (next_check, phase) {
                     (None, DrainPhase::Serving) => {
                         ready!(idle_timer.poll_over(cx, &in_use, &mut timer));
                         opened
                     }
-                    (None, _) => welcome_until,
-                    (Some(next_look), _) => next_look,
+                    (None, _) => grace_until,
+                    (Some(next_check), _) => next_check,
                 };
                 ready!(timer.poll(cx, Some(deadline)));
                 let now = Instant::now();
                 let is_idle = Rc::strong_count(&in_use) == 1
                     && sent.is_ready()
                     && now > in_use.get() + timeouts::IDLE_WHEN_CLOSING;
-                if next_look.is_none() {
-                    idle_timer.rest = None;
+                if next_check.is_none() {
+                    idle_timer.idle = None;
                     connection.as_mut().graceful_shutdown();
                 } else if is_idle && was_idle && phase != DrainPhase::Leaving {
                     // hyper waits for the caller to answer a ping, and an idle one may not read.
                     return Poll::Ready(());
                 }
                 was_idle = is_idle;
-                next_look = Some(now + timeouts::IDLE_WHEN_CLOSING);
+                next_check = Some(now + timeouts::IDLE_WHEN_CLOSING);
             }
         })
         .await;
@@ -113,13 +113,13 @@ pub async fn serve<H: Handler>(
 
 /// The time between a connection's requests.
 struct IdleTimer {
-    /// With the time of the last request before it.
-    rest: Option<(IdleConnection, Instant)>,
-    next_look: Instant,
+    /// The idle registration, and the time of the last request before it.
+    idle: Option<(IdleConnection, Instant)>,
+    next_check: Instant,
 }
 
 impl IdleTimer {
-    /// Ready when the connection has been idle for too long, or its file is needed.
+    /// Ready when the connection has been idle for too long, or its file descriptor is needed.
     fn poll_over(
         &mut self,
         cx: &mut Context<'_>,
@@ -127,15 +127,15 @@ impl IdleTimer {
         timer: &mut LazyTimer,
     ) -> Poll<()> {
         let last = in_use.get();
-        self.rest.take_if(|(_, before)| *before != last);
-        while self.rest.is_none() {
-            ready!(timer.poll(cx, Some(self.next_look.max(last + timeouts::REST_AFTER))));
-            self.next_look = Instant::now() + timeouts::REST_AFTER;
+        self.idle.take_if(|(_, before)| *before != last);
+        while self.idle.is_none() {
+            ready!(timer.poll(cx, Some(self.next_check.max(last + timeouts::PARK_AFTER))));
+            self.next_check = Instant::now() + timeouts::PARK_AFTER;
             if Rc::strong_count(in_use) == 1 {
-                self.rest = Some((IdleConnection::since(last, cx.waker()), last));
+                self.idle = Some((IdleConnection::since(last, cx.waker()), last));
             }
         }
-        if self.rest.as_ref().is_some_and(|(rest, _)| rest.is_dismissed()) {
+        if self.idle.as_ref().is_some_and(|(idle, _)| idle.is_dismissed()) {
             return Poll::Ready(());
         }
         timer.poll(cx, Some(last + timeouts::IDLE))

@@ -1,4 +1,4 @@
-//! Resets an HTTP/2 stream whose caller takes nothing more of its answer.
+//! Resets an HTTP/2 stream whose caller has stopped reading the response.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -24,7 +24,8 @@ pub fn allow(limit: Option<Duration>) {
     let _ = AWAITED.try_with(|wait| wait.set(limit.map_or(Awaited::App, Awaited::CallerFor)));
 }
 
-/// Runs each stream. hyper does not poll a body that the caller has no room for, so only its task can end it.
+/// Runs each stream under the timeout. hyper does not poll a body that flow control blocks, so only
+/// the stream's task can enforce it.
 #[derive(Clone, Copy)]
 pub struct StreamExecutor;
 

@@ -1,4 +1,5 @@
-//! A socket, lent to hyper's HTTP/2, which would not give it back to be closed gently.
+//! A socket shared with hyper's HTTP/2 server, so that the sidecar can close it gracefully
+//! afterwards.
 //!
 //! hyper writes each frame of data by itself. Here small ones are gathered, so that all the
 //! answers of one turn cost one system call and one packet.
@@ -30,7 +31,7 @@ impl WriteBuffer {
         Self(Rc::new(RefCell::new(BufferedSocket { stream, gathered: Vec::new() })))
     }
 
-    /// The owner must call this after each poll of the borrower, whose flushes do nothing.
+    /// Call this after each poll of hyper's connection, since hyper's own flushes do nothing.
     pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.0.borrow_mut().poll_send(cx)
     }
