@@ -29,7 +29,8 @@ impl CacheLookup {
                     let fetched =
                         fetch.start(std::mem::replace(&mut self.request, own), next).await;
                     let (fetched, delivery) = fetched.unwrap_or_default();
-                    let outcome = delivery.into_outcome(&self.wants, self.request.headers());
+                    let outcome =
+                        delivery.into_outcome(&self.cache_request, self.request.headers());
                     return self.conclude(CacheStatus::Fetched(reason, fetched), outcome);
                 }
                 CacheDecision::Forward(reason) => {
@@ -50,8 +51,8 @@ impl CacheLookup {
     }
 
     pub fn answer(self, Hit { entry, is_stale, at, refresh }: Hit, next: impl Stage) -> Outcome {
-        let Self { policy, mut request, wants, .. } = self;
-        let response = entry.respond(&wants, request.headers(), Some(at));
+        let Self { policy, mut request, cache_request, .. } = self;
+        let response = entry.respond(&cache_request, request.headers(), Some(at));
         policy.calls.count_saved(if is_stale { Remedy::Stale } else { Remedy::Cache }, &request);
         // The request has had its answer, so it can go on as the refresh.
         if let Some(fetch) = refresh {
@@ -75,7 +76,7 @@ impl CacheLookup {
         self.waits += 1;
         match outcome {
             FetchOutcome::Shared(entry) if entry.variant.fits(self.request.headers()) => {
-                return Some(Ok(entry.respond(&self.wants, self.request.headers(), None)));
+                return Some(Ok(entry.respond(&self.cache_request, self.request.headers(), None)));
             }
             FetchOutcome::Failed(problem) => return Some(Err(problem)),
             FetchOutcome::Shared(entry) => {
@@ -107,9 +108,10 @@ impl CacheLookup {
                 entry.retire();
             } else if !is_refusal
                 && !is_outage(entry.stored.status)
-                && entry.freshness(&self.wants, now) != Freshness::Expired
+                && entry.freshness(&self.cache_request, now) != Freshness::Expired
             {
-                let response = entry.respond(&self.wants, self.request.headers(), Some(now));
+                let response =
+                    entry.respond(&self.cache_request, self.request.headers(), Some(now));
                 self.request.note(Remedy::Stale);
                 return self.policy.report(CacheStatus::Fallback(code.as_u16()), Ok(response));
             }

@@ -63,8 +63,8 @@ impl Entry {
         }
     }
 
-    pub fn freshness(&self, wants: &CacheRequest, now: Instant) -> Freshness {
-        match &wants.directives {
+    pub fn freshness(&self, cache_request: &CacheRequest, now: Instant) -> Freshness {
+        match &cache_request.directives {
             None => self.lifetime.at(now),
             Some(directives) => self.lifetime.for_request(now, directives),
         }
@@ -73,11 +73,11 @@ impl Entry {
     /// `reused_at` is absent for those who waited for the fetch.
     pub fn respond(
         &self,
-        wants: &CacheRequest,
+        cache_request: &CacheRequest,
         request: &HeaderMap,
         reused_at: Option<Instant>,
     ) -> Response {
-        let mut response = answer::from(&self.stored, wants, request);
+        let mut response = answer::from(&self.stored, cache_request, request);
         let resident = reused_at.map(|now| now.saturating_duration_since(self.lifetime.received));
         let age = (self.age_on_arrival + resident.unwrap_or_default()).as_secs();
         if resident.is_some() || age > 0 {

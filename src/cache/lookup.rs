@@ -28,7 +28,7 @@ pub(super) struct CacheLookup {
     pub policy: Arc<CachePolicy>,
     pub request: Request,
     pub began: Instant,
-    pub wants: CacheRequest,
+    pub cache_request: CacheRequest,
     pub key: Key,
     /// The key of the whole answer, which `key` is too until a range misses.
     pub whole: Key,
@@ -78,13 +78,21 @@ fn start(
     request: Request,
     next: impl Stage,
 ) -> Either<Ready<Outcome>, LocalBoxFuture<'static, Outcome>> {
-    let wants = match CacheRequest::of(&request) {
-        Ok(wants) => wants,
+    let cache_request = match CacheRequest::of(&request) {
+        Ok(cache_request) => cache_request,
         Err(reason) => return Either::Right(Box::pin(bypass(policy, reason, request, next))),
     };
     let (key, began) = (policy.own(request.key()), request.now());
-    let mut lookup =
-        CacheLookup { policy, request, began, wants, key, whole: key, vary: None, waits: 0 };
+    let mut lookup = CacheLookup {
+        policy,
+        request,
+        began,
+        cache_request,
+        key,
+        whole: key,
+        vary: None,
+        waits: 0,
+    };
     match lookup.decide(began) {
         decision if lookup.policy.is_observed => {
             Either::Right(Box::pin(lookup.observe(decision, next)))
@@ -115,14 +123,14 @@ impl CacheLookup {
     }
 
     fn decide_miss(&mut self) -> CacheDecision {
-        if self.wants.has_range {
+        if self.cache_request.has_range {
             // With no whole answer to cut it from, a range is an answer of its own.
             let range = Digest::of_fields(&[RANGE, IF_RANGE], self.request.headers());
             self.key.digest = self.whole.digest.and(range);
         }
         // A call that may be going round in a loop would wait for itself.
         let may_wait = self.waits < MAX_WAITS
-            && !self.wants.insists()
+            && !self.cache_request.insists()
             && !loops::is_marked(self.request.headers());
         let mut leader = None;
         loop {
@@ -134,13 +142,13 @@ impl CacheLookup {
                         drop(leader);
                         return self.hit(slot, Arc::clone(entry), freshness, now);
                     }
-                    None if self.wants.insists() => (Forward::Request, false),
+                    None if self.cache_request.insists() => (Forward::Request, false),
                     None => (Forward::Stale, entry.is_for_waiters),
                 },
                 Found::Unshareable => (Forward::Miss, false),
                 Found::Nothing => (Forward::Miss, true),
             };
-            if self.wants.says(|said| said.only_if_cached) {
+            if self.cache_request.says(|said| said.only_if_cached) {
                 return CacheDecision::Refuse;
             }
             if self.request.method() == Method::HEAD {
@@ -175,7 +183,7 @@ impl CacheLookup {
     }
 
     fn may_serve(&self, entry: &Entry, now: Instant) -> Option<Freshness> {
-        Some(entry.freshness(&self.wants, now)).filter(|freshness| freshness.is_servable())
+        Some(entry.freshness(&self.cache_request, now)).filter(|freshness| freshness.is_servable())
     }
 
     fn hit(
@@ -187,7 +195,7 @@ impl CacheLookup {
     ) -> CacheDecision {
         let (is_hot, is_stale) = (entry.count_hit(), freshness == Freshness::Revalidate);
         let is_due = (is_stale || (freshness == Freshness::Aging && is_hot))
-            && !self.wants.says(|said| said.only_if_cached)
+            && !self.cache_request.says(|said| said.only_if_cached)
             && entry.claim_refresh(now);
         let refresh = is_due.then(|| self.refresh(slot, &entry, now)).flatten();
         CacheDecision::Hit(Hit { entry, is_stale, at: now, refresh })
@@ -207,7 +215,7 @@ impl CacheLookup {
     /// Whether the request itself asks for all that `entry` holds, and for no more.
     pub fn asks_for_all_of(&self, entry: &Entry) -> bool {
         self.request.method() != Method::HEAD
-            && (!self.wants.has_range || entry.stored.status == StatusCode::PARTIAL_CONTENT)
+            && (!self.cache_request.has_range || entry.stored.status == StatusCode::PARTIAL_CONTENT)
     }
 
     /// A span is linked only to a fetch that it really waits for.

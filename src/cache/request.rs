@@ -27,30 +27,30 @@ impl CacheRequest {
             return Err(if is_by_method { Forward::Method } else { Forward::Request });
         }
         let headers = request.headers();
-        let mut wants = Self::default();
+        let mut cache_request = Self::default();
         for name in headers.keys() {
             match *name {
                 IF_MATCH | IF_UNMODIFIED_SINCE => return Err(Forward::Request),
                 ACCEPT_ENCODING if coding::refuses_identity(headers) => {
                     return Err(Forward::Request);
                 }
-                IF_NONE_MATCH | IF_MODIFIED_SINCE => wants.is_conditional = true,
-                RANGE => wants.has_range = request.method() == Method::GET,
-                CACHE_CONTROL => wants.directives = Some(Directives::of(headers).into()),
+                IF_NONE_MATCH | IF_MODIFIED_SINCE => cache_request.is_conditional = true,
+                RANGE => cache_request.has_range = request.method() == Method::GET,
+                CACHE_CONTROL => cache_request.directives = Some(Directives::of(headers).into()),
                 PRAGMA
                     if !headers.contains_key(CACHE_CONTROL)
                         && fields::lists(headers, &PRAGMA, "no-cache") =>
                 {
-                    wants.directives =
+                    cache_request.directives =
                         Some(Directives { no_cache: true, ..Directives::default() }.into());
                 }
                 _ => {}
             }
         }
-        if wants.says(|said| said.no_store) {
+        if cache_request.says(|said| said.no_store) {
             return Err(Forward::Request);
         }
-        Ok(wants)
+        Ok(cache_request)
     }
 
     /// Whether a fetch that began before the request would be too old for it.

@@ -33,6 +33,7 @@ mod mesh;
 mod observe;
 mod peers;
 mod reach;
+mod reads;
 mod release;
 mod reload;
 mod shed;
