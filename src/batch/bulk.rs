@@ -8,17 +8,21 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, SET_COOKIE};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, StatusCode};
 
+use super::grpc;
 use super::items::{Item, Items};
 use super::plan::{BatchLookup, BatchPlan};
 use crate::config::Missing;
 use crate::http::directives::Directives;
+use crate::http::grpc::{Code, ENCODING, GrpcMessage};
+use crate::http::reuse::Unshareable;
 use crate::http::{
     Body, Dialect, Key, Outcome, Problem, Request, Response, ResponseClass, Stage, StoredResponse,
-    Variant, fields,
+    Variant, fields, folded,
 };
 use crate::telemetry::request::trace_bulk_call;
 
 const MAX_ANSWER_BYTES: usize = 8 << 20;
+const NO_SUCH_ID: &str = "the bulk answer has no such id";
 const COLLECT_FOR: Duration = Duration::from_secs(10);
 
 /// Every way that a batch can end.
@@ -60,11 +64,15 @@ pub async fn call(
         Err(problem) => return BatchOutcome::Failed(problem),
     };
     let status = response.status();
-    let is_overloaded = status == StatusCode::TOO_MANY_REQUESTS
-        || ResponseClass::of_response(&response).is_failure();
+    let is_overloaded = match ResponseClass::of_response(&response) {
+        _ if status == StatusCode::TOO_MANY_REQUESTS => true,
+        // A BatchGet is usually all or nothing, so its error may be about one id.
+        ResponseClass::ServerError => plan.protobuf.is_none(),
+        class => class.is_failure(),
+    };
     if is_overloaded {
         fields::remove_where(response.headers_mut(), |name| name == SET_COOKIE);
-    } else if status != StatusCode::OK {
+    } else if status != StatusCode::OK || response.extensions().get::<Unshareable>().is_some() {
         return BatchOutcome::Unusable;
     }
     match StoredResponse::collect(&mut response, MAX_ANSWER_BYTES, COLLECT_FOR).await {
@@ -81,6 +89,11 @@ pub async fn call(
 }
 
 impl BatchOutcome {
+    /// The service ran the call and failed, which one id alone can cause.
+    pub fn is_server_error(&self) -> bool {
+        matches!(self, Self::Overloaded(stored) if ResponseClass::of_status(stored.status) == ResponseClass::ServerError)
+    }
+
     /// `None` when the lookup has to make its own call.
     pub fn answer(
         self,
@@ -121,10 +134,18 @@ impl BulkAnswer {
             return None;
         }
         fields::remove_where(&mut head.headers, describes_whole);
+        let items = match plan.protobuf {
+            Some(numbers) => {
+                let message = GrpcMessage::decoded(body, &head.headers)?.into_owned();
+                fields::set(&mut head.headers, ENCODING, None);
+                grpc::items(numbers, &message.into(), ids)?
+            }
+            None => Items::read(body, &plan.items_at, &plan.id_at, ids)?,
+        };
         Some(Self {
             variant: Variant::of(&head.headers, asked)?,
             is_single_use: directives.no_store,
-            items: Items::read(body, &plan.items_at, &plan.id_at, ids)?,
+            items,
             head,
         })
     }
@@ -135,14 +156,19 @@ impl BulkAnswer {
         }
         match (self.items.get(id), plan.missing) {
             (Item::Found(item), _) => {
-                let body = [plan.wrap.0.as_bytes(), item, plan.wrap.1.as_bytes()].concat();
+                let body = match plan.protobuf {
+                    Some(numbers) => grpc::single_body(numbers, item)?,
+                    None => [plan.wrap.0.as_bytes(), item, plan.wrap.1.as_bytes()].concat(),
+                };
                 let mut head = self.head.clone();
                 head.headers.insert(CONTENT_LENGTH, body.len().into());
                 Some(Response::from_parts(head, Body::Whole(body.into())))
             }
+            (Item::Absent, Missing::NotFound) if plan.protobuf.is_some() => {
+                Some(folded::status(Code::NotFound, NO_SUCH_ID))
+            }
             (Item::Absent, Missing::NotFound) => {
-                let problem =
-                    Problem::refusal(StatusCode::NOT_FOUND, "the bulk answer has no such id");
+                let problem = Problem::refusal(StatusCode::NOT_FOUND, NO_SUCH_ID);
                 let mut response = problem.respond(Dialect::Http);
                 StoredResponse::unpack(&mut response);
                 Some(response)

@@ -41,11 +41,14 @@ impl Items {
             let items = elements(list)?.into_iter();
             items.map(|item| (follow(item, id_at).and_then(id_text), item)).collect()
         };
+        let found = named.into_iter().filter(|(_, item)| item.get() != "null");
+        Some(Self::of(found.map(|(id, item)| (id, body.slice_ref(item.get().as_bytes()))), asked))
+    }
 
+    pub fn of(named: impl Iterator<Item = (Option<String>, Bytes)>, asked: &[String]) -> Self {
         let mut by_id: HashMap<_, _> = HashMap::with_capacity(asked.len());
         let mut has_unasked = false;
-        for (id, item) in named.into_iter().filter(|(_, item)| item.get() != "null") {
-            let item = body.slice_ref(item.get().as_bytes());
+        for (id, item) in named {
             match id.filter(|id| asked.contains(id)).map(|id| by_id.entry(id)) {
                 None => has_unasked = true,
                 Some(Entry::Vacant(free)) => _ = free.insert(Some(item)),
@@ -54,7 +57,7 @@ impl Items {
                 }
             }
         }
-        Some(Self { by_id, has_unasked })
+        Self { by_id, has_unasked }
     }
 
     pub fn get(&self, id: &str) -> Item<'_> {

@@ -2,6 +2,7 @@
 //! own answer.
 
 mod bulk;
+mod grpc;
 mod items;
 mod plan;
 #[cfg(any(test, fuzzing))]
@@ -9,6 +10,7 @@ pub mod properties;
 mod window;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -26,6 +28,9 @@ use crate::telemetry::{CallMeter, Counter, METRICS};
 /// Lookups of further audiences go singly.
 const MAX_GROUPS: usize = 10_000;
 
+/// A server error that follows another within this time may be one id's fault.
+const REPEAT_WINDOW: Duration = Duration::from_mins(1);
+
 /// One route's batches.
 pub struct Batcher {
     plan: BatchPlan,
@@ -41,6 +46,8 @@ pub struct Batcher {
 struct BatcherState {
     groups: HashMap<Digest, Group>,
     sequential: SequentialCallers,
+    last_server_error: Option<Instant>,
+    failed_probes: usize,
 }
 
 /// The lookups that may go together: one audience, and one value for each other parameter.
@@ -121,7 +128,7 @@ impl Batcher {
 
     async fn look_up(self: Arc<Self>, mut request: Request, next: impl Stage) -> Outcome {
         let is_observed = request.route().is_observed();
-        let Some(lookup) = self.plan.lookup(&request) else {
+        let Some(lookup) = self.plan.lookup(&mut request).await? else {
             self.single.inc_by((!is_observed).into());
             return next.send(request).await;
         };
@@ -203,7 +210,7 @@ impl Batcher {
         request: &Request,
         now: Instant,
     ) -> BatchDecision {
-        let BatcherState { groups, sequential } = &mut *self.state.lock();
+        let BatcherState { groups, sequential, .. } = &mut *self.state.lock();
         if groups.len() >= MAX_GROUPS && !groups.contains_key(&key.digest) {
             return BatchDecision::Single;
         }
@@ -292,12 +299,49 @@ impl Batcher {
                 self.bulk_calls.inc();
                 request.set_span(SpanHandle::shared_by(&batch.spans.lock()));
                 tokio::select! {
-                    outcome = bulk::call(&self.plan, &lookup, key, &ids, request, next) => outcome,
+                    outcome = self.call(&lookup, key, ids, request, next) => outcome,
                     () = batch.outcome.closed() => return,
                 }
             }
         };
         batch.outcome.send_replace(Some(outcome));
+    }
+
+    /// When server errors repeat, a bulk call for one id tells an outage from a bad id. If that call
+    /// works, the lookups go singly, so that only the bad id fails. An outage costs two calls.
+    async fn call(
+        &self,
+        lookup: &BatchLookup,
+        key: Key,
+        mut ids: Vec<String>,
+        request: Request,
+        next: impl Stage,
+    ) -> BatchOutcome {
+        let mut probe = request.copy_head();
+        let outcome = bulk::call(&self.plan, lookup, key, &ids, request, next).await;
+        if !outcome.is_server_error() {
+            return outcome;
+        }
+        let now = Instant::now();
+        let (last, turn) = {
+            let state = &mut *self.state.lock();
+            (state.last_server_error.replace(now), state.failed_probes)
+        };
+        if last.is_none_or(|last| last + REPEAT_WINDOW < now) || ids.len() < 2 {
+            return outcome;
+        }
+        // After a failed probe another id is chosen, since that one may have been the bad one.
+        ids.sort_unstable();
+        let chosen = [ids.swap_remove(turn % ids.len())];
+        probe.set_span(None);
+        self.bulk_calls.inc();
+        if let BatchOutcome::Answered(_) =
+            bulk::call(&self.plan, lookup, key, &chosen, probe, next).await
+        {
+            return BatchOutcome::Unusable;
+        }
+        self.state.lock().failed_probes = turn.wrapping_add(1);
+        outcome
     }
 
     fn update_group(&self, digest: Digest, change: impl FnOnce(&mut Group)) {

@@ -8,17 +8,21 @@ use http::header::{
 };
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Uri};
+use http_body::Frame;
+use tokio::time::Instant;
 
+use super::grpc;
 use super::window::BatchLimits;
-use crate::config::{self, IdType, Missing, Pointer};
+use crate::config::{self, BatchProtobuf, IdType, Missing, Pointer};
+use crate::http::grpc::{ENCODING, GrpcMessage};
 use crate::http::reuse::ReuseMode;
-use crate::http::{Body, Request, fields};
+use crate::http::{Body, Content, Digest, Problem, Request, fields, timeouts};
 use crate::route::Pattern;
 
 /// Within what common servers take: gunicorn stops at 4094 bytes for the whole request line.
 const MAX_TARGET_BYTES: usize = 4000;
 const MAX_BODY_BYTES: usize = 64 << 10;
-const MAX_VALUE_BYTES: usize = 128;
+pub const MAX_VALUE_BYTES: usize = 128;
 
 pub struct BatchPlan {
     patterns: Vec<Pattern>,
@@ -36,6 +40,7 @@ pub struct BatchPlan {
     /// What goes before and after an item.
     pub wrap: (String, String),
     pub missing: Missing,
+    pub protobuf: Option<BatchProtobuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -71,14 +76,37 @@ impl BatchPlan {
             id_at: config.response.id.clone(),
             wrap: (before.to_owned(), after.to_owned()),
             missing: config.missing,
+            protobuf: config.protobuf,
         }
     }
 
     /// `None` when a bulk call could not express the whole request.
-    pub fn lookup(&self, request: &Request) -> Option<BatchLookup> {
+    pub async fn lookup(&self, request: &mut Request) -> Result<Option<BatchLookup>, Problem> {
+        let Some(numbers) = self.protobuf else { return Ok(self.lookup_by_path(request)) };
+        if !request.is_grpc()
+            || request.uri().query().is_some()
+            || ReuseMode::of(request) == ReuseMode::Bypass
+        {
+            return Ok(None);
+        }
+        // It was read for its key, so it is all here.
+        let Some(body) = request.body_mut().read_ahead(MAX_BODY_BYTES, Instant::now()).await?
+        else {
+            return Ok(None);
+        };
+        let message = GrpcMessage::decoded(&body, request.headers());
+        let id = message.and_then(|message| grpc::id_of(numbers, &message));
+        *request.body_mut() = Body::resumed([Frame::data(body.into())].into(), Body::Empty);
+        // From here on, its key is that of all lookups which differ only in their ids.
+        let without_id = Digest::of_content(request, b"");
+        request.set_content(Content::Keyed(without_id));
+        Ok(id.map(|id| BatchLookup { id, target: self.request.target.clone(), body: None }))
+    }
+
+    fn lookup_by_path(&self, request: &Request) -> Option<BatchLookup> {
         let is_conditional = |name| matches!(name, &IF_NONE_MATCH | &IF_MODIFIED_SINCE);
         if request.uri().query().is_some()
-            || *request.content() != crate::http::Content::Unread
+            || *request.content() != Content::Unread
             || ReuseMode::of(request) == ReuseMode::Bypass
             || request.headers().keys().any(is_conditional)
         {
@@ -138,6 +166,13 @@ impl BatchPlan {
         *request.method_mut() = self.request.method.clone();
 
         let headers = request.headers_mut();
+        if let Some(numbers) = self.protobuf {
+            // The other lookups may have more time than the first, and each client keeps its own.
+            let of_first_alone = [CONTENT_LENGTH, ENCODING, timeouts::GRPC_TIMEOUT];
+            fields::remove_where(headers, |name| of_first_alone.contains(name));
+            *request.body_mut() = Body::Whole(grpc::bulk_body(numbers, ids)?.into());
+            return Some(request);
+        }
         fields::remove_where(headers, |name| matches!(*name, CONTENT_LENGTH | CONTENT_TYPE));
         // The sidecar has to parse the response, so it must not be compressed.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));

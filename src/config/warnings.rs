@@ -45,7 +45,7 @@ fn without_effect<F: Fn(Share) -> bool>(
     let has_exact_key = ((route.cache.is_some() || route.batch.is_some()) && is_exact(route.share))
         || route.propagate.as_ref().is_some_and(|own| is_exact(own.share.unwrap_or(route.share)));
     let reads_bodies = route.graphql.is_some()
-        || (route.keeps_answers() && (route.shares_posts() || route.shares_safe_bodies()));
+        || (route.shares_answers() && (route.shares_posts() || route.shares_safe_bodies()));
     let has_operations = route.graphql.as_ref().is_some_and(|own| own.operations.is_some());
     let leaves_posts = route.read_only && route.allows(&Method::POST) && !route.shares_posts();
     [
@@ -57,12 +57,12 @@ fn without_effect<F: Fn(Share) -> bool>(
             "has no effect, because no request with a body is shared there",
         ),
         (
-            has_operations && !route.keeps_answers(),
+            has_operations && !route.shares_answers(),
             "operations",
             "has no effect without `cache` or `propagate`",
         ),
         (
-            leaves_posts && route.keeps_answers(),
+            leaves_posts && route.shares_answers(),
             "read_only",
             "shares no POST; to share them, give them a route that matches nothing but POST",
         ),

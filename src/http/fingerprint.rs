@@ -7,10 +7,8 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::{Frame, SizeHint};
 
-use super::grpc::{self, GrpcMessage};
-use super::{
-    Body, BodyError, Dialect, Outcome, Response, ResponseClass, StoredResponse, coding, protobuf,
-};
+use super::grpc::GrpcMessage;
+use super::{Body, BodyError, Dialect, Outcome, Response, ResponseClass, StoredResponse, protobuf};
 
 /// Of an answer's status and body.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,17 +22,9 @@ impl Fingerprint {
     }
 
     fn of_whole(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
-        let of_message = || {
-            let message =
-                GrpcMessage::only(body).filter(|_| Dialect::of(headers) == Dialect::Grpc)?;
-            Some(if message.is_compressed {
-                let used = headers.get(grpc::ENCODING)?.as_bytes();
-                protobuf::digest(&coding::decode(used, message.bytes)?)
-            } else {
-                protobuf::digest(message.bytes)
-            })
-        };
-        let digest = of_message().map(u64::to_be_bytes);
+        let message =
+            (Dialect::of(headers) == Dialect::Grpc).then(|| GrpcMessage::decoded(body, headers));
+        let digest = message.flatten().map(|message| protobuf::digest(&message).to_be_bytes());
         Self::from(hasher(status).update(digest.as_ref().map_or(body, |digest| digest)))
     }
 

@@ -1,11 +1,13 @@
 //! What the sidecar reads of gRPC: its status codes, and how it frames a message.
 
+use std::borrow::Cow;
+
 use h2::Reason;
 use http::{HeaderMap, HeaderName, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tokio::time::Instant;
 
-use super::{BodyEnd, BodyError, Request, Response, h2_cause, timeouts};
+use super::{BodyEnd, BodyError, Request, Response, coding, h2_cause, timeouts};
 
 pub const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 pub const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
@@ -130,6 +132,20 @@ impl<'a> GrpcMessage<'a> {
     pub fn only(body: &'a [u8]) -> Option<Self> {
         Self::first(body).filter(|message| message.rest.is_empty())
     }
+
+    /// A body's only message, decompressed as `headers` say.
+    pub fn decoded(body: &'a [u8], headers: &HeaderMap) -> Option<Cow<'a, [u8]>> {
+        let message = Self::only(body)?;
+        if !message.is_compressed {
+            return Some(message.bytes.into());
+        }
+        coding::decode(headers.get(ENCODING)?.as_bytes(), message.bytes).map(Cow::Owned)
+    }
+}
+
+/// A body of one uncompressed message.
+pub fn frame(message: &[u8]) -> Option<Vec<u8>> {
+    Some([&[0], &u32::try_from(message.len()).ok()?.to_be_bytes()[..], message].concat())
 }
 
 /// From when a hang-up means that the deadline has passed. It is a tenth early, since the client

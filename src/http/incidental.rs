@@ -25,7 +25,7 @@ pub fn is_incidental(name: &str) -> bool {
         | "pinpoint-sampled" | "pinpoint-spanid" | "pinpoint-traceid" | "sentry-trace"
         | "singularityheader" | "sw8" | "sw8-x" | "x-datadog-parent-id"
         | "x-datadog-sampling-priority" | "x-datadog-tags" | "x-datadog-trace-id" | "x-dynatrace"
-        | "x-honeycomb-trace" | "x-instana-l" | "x-instana-s" | "x-instana-t"
+        | "x-instana-l" | "x-instana-s" | "x-instana-t"
         | "x-newrelic-transaction"
         // Proxies and gateways.
         | "l5d-ctx-deadline" | "l5d-ctx-trace" | "request-id" | "x-client-trace-id"
@@ -34,7 +34,7 @@ pub fn is_incidental(name: &str) -> bool {
         // Clouds and CDNs.
         | "amz-sdk-invocation-id" | "amz-sdk-request" | "cf-ray" | "fly-request-id"
         | "x-amz-cf-id" | "x-amzn-trace-id" | "x-appgw-trace-id" | "x-arr-log-id" | "x-azure-ref"
-        | "x-cloud-trace-context" | "x-ms-client-request-id" | "x-timer" | "x-vercel-id"
+        | "x-cloud-trace-context" | "x-timer" | "x-vercel-id"
     )
 }
 

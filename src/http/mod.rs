@@ -11,6 +11,7 @@ pub mod directives;
 mod downstream;
 pub mod fields;
 mod fingerprint;
+pub mod folded;
 pub mod grpc;
 pub mod header_case;
 mod incidental;
@@ -20,7 +21,7 @@ pub mod page;
 mod problem;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
-mod protobuf;
+pub mod protobuf;
 pub mod remote;
 mod request;
 pub mod reuse;

@@ -1,42 +1,67 @@
-//! Compares protobuf messages without their descriptors.
-//!
-//! Equal messages may differ in the order of their fields and of a map's entries, so order counts
-//! for nothing here. That also hides a list whose items only changed places.
+//! Reads and writes protobuf's fields without descriptors.
 
-use prost::encoding::{WireType, decode_key, decode_varint};
+use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 
 use super::Digest;
 
 /// Below this, nested messages are compared as bytes.
 const MAX_DEPTH: u8 = 12;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ProtobufField<'a> {
+    pub number: u32,
+    pub kind: WireType,
+    /// As on the wire, without a length.
+    pub value: &'a [u8],
+}
+
+impl<'a> ProtobufField<'a> {
+    /// `None` for a broken message, or one that has a group.
+    pub fn all(mut message: &'a [u8]) -> Option<Vec<Self>> {
+        let mut fields = Vec::new();
+        while !message.is_empty() {
+            let (number, kind) = decode_key(&mut message).ok()?;
+            let length = match kind {
+                WireType::Varint => {
+                    let mut rest = message;
+                    decode_varint(&mut rest).ok()?;
+                    message.len() - rest.len()
+                }
+                WireType::ThirtyTwoBit => 4,
+                WireType::SixtyFourBit => 8,
+                WireType::LengthDelimited => decode_varint(&mut message).ok()?.try_into().ok()?,
+                WireType::StartGroup | WireType::EndGroup => return None,
+            };
+            fields.push(Self { number, kind, value: message.split_off(..length)? });
+        }
+        Some(fields)
+    }
+
+    pub fn write(self, message: &mut Vec<u8>) {
+        encode_key(self.number, self.kind, message);
+        if self.kind == WireType::LengthDelimited {
+            encode_varint(self.value.len() as u64, message);
+        }
+        message.extend_from_slice(self.value);
+    }
+}
+
+/// Equal messages may differ in the order of their fields and of a map's entries, so order counts
+/// for nothing here. That also hides a list whose items only changed places.
 pub fn digest(message: &[u8]) -> u64 {
     nested(message, MAX_DEPTH)
 }
 
 /// Nothing tells a nested message from a string, so whatever reads as a message is taken for one.
 fn nested(bytes: &[u8], depth: u8) -> u64 {
-    depth.checked_sub(1).and_then(|depth| fields(bytes, depth)).unwrap_or_else(|| hash(bytes))
-}
-
-fn fields(mut input: &[u8], depth: u8) -> Option<u64> {
-    let mut sum = 0_u64;
-    while !input.is_empty() {
-        let (number, kind) = decode_key(&mut input).ok()?;
-        let value = match kind {
-            WireType::Varint => decode_varint(&mut input).ok()?,
-            WireType::ThirtyTwoBit => hash(input.split_off(..4)?),
-            WireType::SixtyFourBit => hash(input.split_off(..8)?),
-            WireType::LengthDelimited => {
-                let length = usize::try_from(decode_varint(&mut input).ok()?).ok()?;
-                nested(input.split_off(..length)?, depth)
-            }
-            WireType::StartGroup | WireType::EndGroup => return None,
-        };
-        let field = [number.into(), kind as u64, value].map(u64::to_be_bytes);
-        sum = sum.wrapping_add(hash(field.as_flattened()));
-    }
-    Some(sum)
+    let Some(fields) = (depth > 0).then(|| ProtobufField::all(bytes)).flatten() else {
+        return hash(bytes);
+    };
+    let of_field = |ProtobufField { number, kind, value }: ProtobufField<'_>| {
+        let value = nested(value, if kind == WireType::LengthDelimited { depth - 1 } else { 0 });
+        hash([number.into(), kind as u64, value].map(u64::to_be_bytes).as_flattened())
+    };
+    fields.into_iter().map(of_field).fold(0, u64::wrapping_add)
 }
 
 fn hash(bytes: &[u8]) -> u64 {

@@ -8,10 +8,10 @@ use http::header::CONTENT_ENCODING;
 use tower::service_fn;
 
 use super::held::{HeldBody, HeldEnd};
-use super::{ReadPolicy, folded, graphql};
+use super::{ReadPolicy, graphql};
 use crate::http::grpc::{Code, GrpcMessage};
 use crate::http::reuse::Unshareable;
-use crate::http::{Content, Dialect, Outcome, Request, Response, Stage, coding};
+use crate::http::{Content, Dialect, Outcome, Request, Response, Stage, coding, folded};
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))

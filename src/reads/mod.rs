@@ -4,7 +4,6 @@
 //! like a GET: `request` puts its body in the key, and `answer` puts its result in the status.
 
 pub mod answer;
-mod folded;
 mod graphql;
 mod held;
 #[cfg(any(test, fuzzing))]
@@ -18,8 +17,8 @@ const DEFAULT_MAX_BODY: usize = 64 << 10;
 /// One route's settings.
 pub struct ReadPolicy {
     graphql: Option<config::Graphql>,
-    /// Whether the route has a cache or facts. Without them, only GraphQL's class matters.
-    keeps_answers: bool,
+    /// Whether the route has a cache, facts or a batch. Without them, only GraphQL's class matters.
+    shares_answers: bool,
     shares_posts: bool,
     shares_safe_bodies: bool,
     max_body: usize,
@@ -31,8 +30,8 @@ impl ReadPolicy {
     pub fn new(route: &config::Route, cache: &config::CacheStore) -> Option<Self> {
         let policy = Self {
             graphql: route.graphql.clone(),
-            keeps_answers: route.keeps_answers(),
-            shares_posts: route.shares_posts() && route.keeps_answers(),
+            shares_answers: route.shares_answers(),
+            shares_posts: route.shares_posts() && route.shares_answers(),
             shares_safe_bodies: route.shares_safe_bodies(),
             max_body: route.max_body.map_or(DEFAULT_MAX_BODY, config::Size::bytes),
             max_answer: cache.max_entry.bytes(),

@@ -4,10 +4,10 @@ use bytes::Bytes;
 use http::HeaderName;
 use http::header::CONTENT_TYPE;
 
-use super::{folded, graphql};
+use super::graphql;
 use crate::http::grpc::{Code, GrpcMessage};
 use crate::http::properties::as_headers;
-use crate::http::{Body, Fingerprint, Response};
+use crate::http::{Body, Fingerprint, Response, folded};
 
 /// No text beside a mutation makes it a query.
 pub fn graphql_document(input: &[u8]) {

@@ -6,11 +6,13 @@ use http::Method;
 use http::header::{CONTENT_TYPE, EXPECT, RANGE};
 use tower::service_fn;
 
+use super::ReadPolicy;
 use super::graphql::{self, GraphqlOperation};
 use super::held::HeldBody;
-use super::{ReadPolicy, folded};
 use crate::http::grpc::GrpcMessage;
-use crate::http::{Content, Digest, Direction, Outcome, OwnService, Request, RequestClass, Stage};
+use crate::http::{
+    Content, Digest, Direction, Outcome, OwnService, Request, RequestClass, Stage, folded,
+};
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
@@ -34,10 +36,12 @@ fn policy_for(request: &Request) -> Option<Arc<ReadPolicy>> {
         }
     };
     let has_use = match *request.method() {
-        Method::GET | Method::HEAD | Method::POST if policy.graphql.is_some() => true,
+        Method::GET | Method::HEAD | Method::POST | Method::QUERY if policy.graphql.is_some() => {
+            true
+        }
         Method::POST => policy.shares_posts,
         Method::GET => policy.shares_safe_bodies && !request.body().is_empty(),
-        Method::QUERY => policy.shares_safe_bodies && policy.graphql.is_none(),
+        Method::QUERY => policy.shares_safe_bodies,
         _ => false,
     };
     let is_stream = request.class() == RequestClass::Stream || request.hints().is_connection_bound;
@@ -80,14 +84,14 @@ impl ReadPolicy {
                 }),
             },
             None if request.is_grpc() => body.and_then(GrpcMessage::only).is_some(),
-            None => !is_grpc_web(request),
+            None => !is_enveloped(request),
         };
         // Conditions and ranges mean something else on a POST.
         let is_conditional =
             request.headers().keys().any(|name| name == RANGE || name.as_str().starts_with("if-"));
         let may_share = is_shared
             && !is_conditional
-            && self.keeps_answers
+            && self.shares_answers
             && request.method() != Method::HEAD
             && request.route().direction == Direction::Outbound;
         let digest = body.filter(|_| may_share).map(|body| Digest::of_content(request, body));
@@ -95,8 +99,10 @@ impl ReadPolicy {
     }
 }
 
-/// Its errors come inside the body of a 200, where they would pass for answers.
-fn is_grpc_web(request: &Request) -> bool {
-    let kind = request.headers().get(CONTENT_TYPE);
-    kind.is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"application/grpc"))
+/// gRPC-Web and Connect's streams put their errors in the body of a 200, like an answer.
+fn is_enveloped(request: &Request) -> bool {
+    let kind = request.headers().get(CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
+    kind.is_some_and(|kind| {
+        kind.starts_with(b"application/grpc") || kind.starts_with(b"application/connect+")
+    })
 }

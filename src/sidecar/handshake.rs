@@ -32,7 +32,7 @@ pub async fn shake_hands(
             note(peer, ("no_identity", "has a certificate with no SPIFFE ID"), None);
         }
         Err(HandshakeError::Failed(failure, error)) => {
-            note(peer, failure.explained(), Some(&error))
+            note(peer, failure.explained(), Some(&error));
         }
         Err(HandshakeError::Plain(mut stream)) => {
             note(peer, ("plain", "does not speak TLS, and `tls.mode` is `strict`"), None);

@@ -7,9 +7,8 @@
 use tower::ServiceBuilder;
 
 use crate::http::Stage;
-use crate::{
-    cache, caller, context, deny, events, http, limit, reads, shed, survey, telemetry, upstream,
-};
+use crate::{cache, caller, context, deny, events, http, limit};
+use crate::{reads, shed, survey, telemetry, upstream};
 
 pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()

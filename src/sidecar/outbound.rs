@@ -19,7 +19,7 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(telemetry::request::layer)
         // 508 for a call that has come back to this sidecar.
         .layer_fn(http::loops::layer)
-        // CONNECT ends here, as a tunnel.
+        // CONNECT ends here, as a tunnel. With `connect: inspect`, only the calls inside it come down.
         .layer_fn(upstream::tunnel::layer)
         // Names the customer and user that the call states.
         .layer_fn(caller::layer)

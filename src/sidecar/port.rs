@@ -7,17 +7,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use http::Method;
 use http::header::CONNECTION;
 use tokio::time::{Instant, sleep};
 
 use super::handshake::{self, shake_hands};
 use super::listeners::Listener;
-use super::routing::{OriginalDst, Router};
+use super::routing::{ConnectTarget, OriginalDst, Router};
 use crate::config::{Patience, Protocol};
 use crate::http::server::{self, Detected, Handler};
 use crate::http::{
-    Destination, Direction, Downstream, Problem, ProxyError, Request, Response, Route, Stage,
-    fields,
+    Body, Destination, Direction, Downstream, Problem, ProxyError, Request, Response, Route, Stage,
+    Tunnel, fields,
 };
 use crate::net::tls::Acceptor;
 use crate::net::{DrainPhase, FileHeadroom, Guard, Stream, tunnel};
@@ -35,6 +36,8 @@ pub struct PortConnection<P> {
     listener: Arc<Listener<P>>,
     downstream: Rc<Downstream>,
     original_dst: Option<Box<OriginalDst>>,
+    /// Set on the inside of a CONNECT that is inspected.
+    connect_target: Option<Box<ConnectTarget>>,
 }
 
 /// Which side sent first, on a connection that may carry any protocol.
@@ -47,7 +50,12 @@ enum First {
 impl<P: Router> PortConnection<P> {
     pub fn new(listener: &Arc<Listener<P>>, address: IpAddr) -> Self {
         let downstream = Rc::new(Downstream::new(address, None));
-        Self { listener: Arc::clone(listener), downstream, original_dst: None }
+        Self {
+            listener: Arc::clone(listener),
+            downstream,
+            original_dst: None,
+            connect_target: None,
+        }
     }
 
     pub async fn serve(mut self, stream: Stream, guard: &Guard) {
@@ -75,13 +83,15 @@ impl<P: Router> PortConnection<P> {
     /// Returns the stream if it carries HTTP. Otherwise handles the connection to its end.
     async fn open(&mut self, mut stream: Stream, guard: &Guard) -> Option<Stream> {
         let settings = self.listener.settings.load_full();
-        self.original_dst = settings.original_dst(|| stream.ends()).await.map(Box::new);
+        if self.connect_target.is_none() {
+            self.original_dst = settings.original_dst(|| stream.ends()).await.map(Box::new);
+        }
         if P::DIRECTION == Direction::Outbound && self.original_dst.is_some() {
             // It is the pod's own app, though a redirected connection keeps the pod's address.
             self.downstream = Rc::new(Downstream::new(Ipv4Addr::LOCALHOST.into(), None));
         }
-        let protocol =
-            self.original_dst.as_ref().map_or(Some(settings.protocol()), |to| to.info.protocol);
+        let of_port = self.connect_target.is_none().then(|| settings.protocol());
+        let protocol = self.original_dst.as_ref().map_or(of_port, |to| to.info.protocol);
         let (mut far_end, mut first) = (None, First::Caller);
         if let Some(acceptor) = settings.acceptor(protocol.unwrap_or(Protocol::Tcp)) {
             if protocol.is_none() && !acceptor.is_strict() {
@@ -168,10 +178,27 @@ impl<P: Router> PortConnection<P> {
     }
 
     fn tunnel_destination(&self) -> Result<(Arc<Route>, Destination), Problem> {
+        if let Some(target) = &self.connect_target {
+            return Ok(target.tunnel.clone());
+        }
         self.listener
             .settings
             .load()
             .tunnel_for(self.downstream.peer(), self.original_dst.as_deref())
+    }
+
+    /// Agrees to a CONNECT whose inside is to be served as a connection of its own.
+    fn inspect(&self, request: &Request) -> Option<Response> {
+        let is_connect = request.method() == Method::CONNECT;
+        let target =
+            is_connect.then(|| self.listener.settings.load().target_to_inspect(request))??;
+        let mut inside = Self::new(&self.listener, self.downstream.peer().address);
+        inside.connect_target = Some(Box::new(target));
+        let serve = move |stream| {
+            let guard = inside.listener.connections.enter(None);
+            async move { guard.run(inside.serve(stream, &guard)).await }.boxed_local()
+        };
+        Some(Response::new(Body::Tunnel(Box::new(Tunnel::Served(Box::new(serve))))))
     }
 
     fn is_pinned(&self) -> bool {
@@ -199,6 +226,8 @@ impl<P: Router> PortConnection<P> {
             && router.acceptor(Protocol::Http).is_some_and(Acceptor::is_strict);
         let result = if is_refused {
             Err(handshake::plain_refused())
+        } else if let Some(target) = &self.connect_target {
+            router.route_to(request, target)
         } else {
             router.route(request, self.original_dst.as_deref())
         };
@@ -219,7 +248,11 @@ impl<P: Router> Handler for PortConnection<P> {
         if let Some(preparation) = preparation {
             preparation.await;
         }
-        let outcome = match self.route(&mut request) {
+        let routed = self.route(&mut request);
+        if let Some(agreed) = routed.is_ok().then(|| self.inspect(&request)).flatten() {
+            return agreed;
+        }
+        let outcome = match routed {
             Ok(()) => P::pipeline().send(request).await,
             Err(problem) => telemetry::request::refuse(request, problem),
         };

@@ -190,13 +190,17 @@ async fn a_flood_of_connections_never_takes_the_files_that_open_ones_need() {
     // Not silent, and with no connection to the app yet.
     let mut early = Raw::open(sidecar.inbound(), "GET / HTTP/1.1\r\n").await;
     let mut flood = Vec::new();
-    for _ in 0..300 {
-        let Ok(mut socket) = TcpStream::connect(sidecar.inbound()).await else { continue };
-        let _ = socket.write_all(b"GET / HTT").await;
-        flood.push(socket);
-    }
-    let refusals = async || sidecar.metric("nearside_errors_total", &["connection_limit"]).await;
-    eventually("refusals, and an admin port that answers", async || refusals().await > 100).await;
+    // A connection that is accepted before its first byte may be closed as idle, and is then not
+    // counted as refused. So the flood goes on until enough are.
+    eventually("refusals, and an admin port that answers", async || {
+        for _ in 0..if flood.is_empty() { 300 } else { 5 } {
+            let Ok(mut socket) = TcpStream::connect(sidecar.inbound()).await else { continue };
+            let _ = socket.write_all(b"GET / HTT").await;
+            flood.push(socket);
+        }
+        sidecar.metric("nearside_errors_total", &["connection_limit"]).await > 100
+    })
+    .await;
     early.send("Host: app\r\n\r\n").await;
     assert_eq!(early.message().await.status(), 200);
 

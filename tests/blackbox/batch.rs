@@ -322,3 +322,23 @@ async fn an_expired_entrys_etag_does_not_keep_its_lookup_out_of_a_batch() {
 
     assert_eq!(users.calls(), 3);
 }
+
+#[tokio::test]
+async fn an_id_that_breaks_its_batch_soon_fails_alone_and_an_outage_costs_two_calls_a_batch() {
+    let ids: Vec<_> = (10..20).map(|id| id.to_string()).collect();
+    let ids: Vec<_> = ids.iter().map(String::as_str).collect();
+    for (bad, good) in [("13", 9), ("10", 9), ("1", 0)] {
+        let users = Origin::new(move |seen| async move {
+            reply(if seen.target.contains(bad) { 500 } else { 200 }, &[], directory(&seen))
+        })
+        .await;
+        let sidecar = batching(&users, 10, GET, "").await;
+        look_up(&sidecar, &ids).await;
+        look_up(&sidecar, &ids).await;
+
+        let third = look_up(&sidecar, &ids).await;
+
+        assert_eq!(third.iter().filter(|answer| answer.status == 200).count(), good, "{bad}");
+        assert!(good > 0 || users.calls() == 5, "{}", users.calls());
+    }
+}

@@ -1,5 +1,7 @@
 //! Reads with a body: searches, unary gRPC and GraphQL, and the headers that a key leaves out.
 
+mod batch;
+mod connect;
 mod graphql;
 mod grpc;
 mod headers;

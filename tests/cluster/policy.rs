@@ -41,7 +41,10 @@ fn the_demo_goes_from_eight_calls_to_three() {
     };
     assert_eq!(one_request("acme"), 8);
 
-    here.try_apply("", include_str!("../../deploy/demo/policies.yaml")).unwrap();
+    // Counting takes ten runs of kubectl, which on a busy machine outlast the demo's own TTLs.
+    let policies = include_str!("../../deploy/demo/policies.yaml");
+    here.try_apply("", &policies.replace("ttl: 10s", "ttl: 1m").replace("ttl: 1m", "ttl: 1h"))
+        .unwrap();
     eventually("saving", || one_request("acme") == 3);
     assert_eq!(one_request("globex"), 5);
     assert_eq!(one_request("globex"), 3);

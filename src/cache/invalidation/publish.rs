@@ -94,7 +94,7 @@ impl Publisher {
 
     pub fn purge(&self, selection: Selection) {
         self.add(selection.service.as_deref().map(Arc::from), |message| {
-            message.add_purge(selection)
+            message.add_purge(selection);
         });
     }
 

@@ -16,6 +16,8 @@ section! {
         pub request: BulkRequest,
         /// The JSON body of a POST, in which "{ids}" stands for the list of ids.
         pub body: Option<serde_json::Value>,
+        /// For gRPC, in place of `body`, `id` and `response`.
+        pub protobuf: Option<BatchProtobuf>,
         #[serde(default)]
         pub id: BatchId,
         #[serde(default)]
@@ -31,6 +33,21 @@ section! {
         pub window: HumanDuration,
         /// How long it waits in all, while lookups keep coming. Default: ten windows.
         pub max_wait: Option<HumanDuration>,
+    }
+
+    /// The field numbers of a gRPC lookup, and of the BatchGet that stands for several.
+    #[derive(Copy)]
+    pub struct BatchProtobuf {
+        /// The id, in the lookup's request.
+        pub id: u32,
+        /// The repeated ids, in the bulk request.
+        pub ids: u32,
+        /// The repeated items, in the bulk response.
+        pub items: u32,
+        /// The id, in an item.
+        pub item_id: u32,
+        /// The item, in the lookup's response. Default: the response is the item.
+        pub wrap: Option<u32>,
     }
 
     /// How the id is found and written.
@@ -67,7 +84,7 @@ choice! {
         /// It makes its own call.
         #[default]
         Single,
-        /// It gets 404.
+        /// It gets 404, or gRPC's NOT_FOUND.
         NotFound,
     }
 }

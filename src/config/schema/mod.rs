@@ -126,6 +126,8 @@ section! {
         pub listen: Listen,
         /// What happens to a call to a host that is not in `services`.
         pub unlisted: Unlisted,
+        /// What happens to plain HTTP inside CONNECT.
+        pub connect: ConnectMode,
     }
 
     /// Lets what a request has looked up travel with it.
@@ -198,6 +200,13 @@ choice! {
         Bypass,
     }
 
+    pub enum ConnectMode {
+        /// It passes through unseen.
+        Tunnel,
+        /// It is served like any other call.
+        Inspect,
+    }
+
     pub enum Unlisted {
         /// It goes where the app was going.
         Pass,
@@ -227,7 +236,11 @@ fn default_prefix() -> String {
 
 impl Default for Outbound {
     fn default() -> Self {
-        Self { listen: Listen::loopback(6471), unlisted: Unlisted::Pass }
+        Self {
+            listen: Listen::loopback(6471),
+            unlisted: Unlisted::Pass,
+            connect: ConnectMode::Tunnel,
+        }
     }
 }
 

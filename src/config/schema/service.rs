@@ -172,8 +172,10 @@ impl Route {
         self.patterns.iter().any(|pattern| pattern.allows(method))
     }
 
-    pub fn keeps_answers(&self) -> bool {
-        self.cache.is_some() || self.propagate.is_some()
+    /// Whether one call's answer may serve another call, other than by a batch of GETs.
+    pub fn shares_answers(&self) -> bool {
+        let merges_grpc = self.batch.as_ref().is_some_and(|batch| batch.protobuf.is_some());
+        self.cache.is_some() || self.propagate.is_some() || merges_grpc
     }
 
     /// `read_only` on a route that also matches GET says only that its POSTs outdate nothing.

@@ -2,25 +2,35 @@
 
 use std::time::Duration;
 
+use http::Method;
+
 use super::{Checked, KeyPath, broken};
-use crate::config::{Batch, IDS, IDS_VALUE, ITEM_VALUE, Route};
+use crate::config::{
+    Batch, BatchId, BatchProtobuf, BulkResponse, IDS, IDS_VALUE, ITEM_VALUE, Route,
+};
 use crate::route::Pattern;
 
 const MAX_SIZE: u32 = 1000;
+const MAX_FIELD_NUMBER: u32 = (1 << 29) - 1;
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
 pub fn check(route_keys: &KeyPath, route: &Route, batch: &Batch) -> Checked {
     let here = keys![route_keys; "batch"];
-    let Some(id) = batch.id_parameter(route) else {
-        let hint = "give `match` one `{name}`, or say which of several with `id: { from: name }`";
-        return broken(here, "it is not clear which part of the path is the id", hint);
-    };
     let [pattern] = &route.patterns[..] else {
         let cause = "one bulk call cannot stand for several kinds of lookup";
         return broken(keys![route_keys; "match"], cause, "give each pattern a route of its own");
     };
-    parameters(&here, pattern, id, batch)?;
-    templates(&here, batch)?;
+    if let Some(numbers) = batch.protobuf {
+        grpc(&here, route, batch, numbers)?;
+    } else {
+        let Some(id) = batch.id_parameter(route) else {
+            let hint =
+                "give `match` one `{name}`, or say which of several with `id: { from: name }`";
+            return broken(here, "it is not clear which part of the path is the id", hint);
+        };
+        parameters(&here, pattern, id, batch)?;
+        templates(&here, batch)?;
+    }
     if !(2..=MAX_SIZE).contains(&batch.max_size.get()) {
         return broken(
             keys![here; "max_size"],
@@ -88,4 +98,48 @@ fn templates(here: &KeyPath, batch: &Batch) -> Checked {
         return broken(keys![here; "response", "wrap"], "the item needs exactly one place", hint);
     }
     Ok(())
+}
+
+fn grpc(here: &KeyPath, route: &Route, batch: &Batch, numbers: BatchProtobuf) -> Checked {
+    let is_one_method = |own: &Pattern| !own.is_open_ended() && own.parameters().next().is_none();
+    if !(route.read_only && route.shares_posts() && route.patterns.iter().all(is_one_method)) {
+        let hint = "write `match` like `POST /shop.Catalog/GetProduct`, with `read_only: true`";
+        return broken(
+            keys![here; "protobuf"],
+            "the route is not one gRPC method that reads",
+            hint,
+        );
+    }
+    if batch.request.method != Method::POST || batch.request.target.contains(['{', '?']) {
+        let hint = "write it like `POST /shop.Catalog/BatchGetProducts`";
+        return broken(keys![here; "request"], "this is not a gRPC method", hint);
+    }
+    let for_json = [
+        ("body", batch.body.is_some()),
+        ("id", batch.id != BatchId::default()),
+        ("response", batch.response != BulkResponse::default()),
+    ];
+    if let Some((key, _)) = for_json.into_iter().find(|(_, is_set)| *is_set) {
+        return broken(
+            keys![here; key],
+            format!("`{key}` would do nothing with `protobuf`"),
+            "remove it",
+        );
+    }
+    let BatchProtobuf { id, ids, items, item_id, wrap } = numbers;
+    let all = [
+        ("id", id),
+        ("ids", ids),
+        ("items", items),
+        ("item_id", item_id),
+        ("wrap", wrap.unwrap_or(1)),
+    ];
+    match all.into_iter().find(|(_, number)| !(1..=MAX_FIELD_NUMBER).contains(number)) {
+        Some((key, _)) => broken(
+            keys![here; "protobuf", key],
+            "this is not a field number",
+            format!("give 1 to {MAX_FIELD_NUMBER}, as in the `.proto` file"),
+        ),
+        None => Ok(()),
+    }
 }

@@ -39,22 +39,30 @@ fn reads(here: &KeyPath, route: &Route) -> Checked {
     if route.allows(&Method::GET) {
         return Ok(());
     }
-    if route.batch.is_some() {
-        let cause = "only GETs are merged, and this route matches none";
+    if route.batch.as_ref().is_some_and(|batch| batch.protobuf.is_none()) {
+        let cause = "without `protobuf`, only GETs are merged, and this route matches none";
         return broken(keys![here; "batch"], cause, "remove `batch`, or match GET");
     }
     let has_reads = (route.shares_posts() && route.allows(&Method::POST))
         || (route.shares_safe_bodies() && route.allows(&Method::QUERY));
-    if has_reads || !route.keeps_answers() {
+    if has_reads || !route.shares_answers() {
         return Ok(());
     }
-    let key = if route.cache.is_some() { "cache" } else { "propagate" };
+    let key = match route {
+        Route { cache: Some(_), .. } => "cache",
+        Route { propagate: Some(_), .. } => "propagate",
+        _ => "batch",
+    };
     let hint = if route.allows(&Method::QUERY) {
         "give `cache` a `ttl`"
     } else {
         "match GET; or match nothing but POST, and add `read_only: true` or `graphql: {}`"
     };
-    broken(keys![here; key], "only answers to reads are shared, and this route matches none", hint)
+    broken(
+        keys![here; key],
+        "only answers to GET are shared by default, and this route matches none",
+        hint,
+    )
 }
 
 fn keeps<'a>(

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::client::ServiceClient;
 use super::service::OutboundService;
 use super::{Common, OriginalDst};
-use crate::config::{self, Unlisted};
+use crate::config::{self, ConnectMode, Unlisted};
 use crate::http::{Destination, Problem, ProxyError, Request, RouteTable, target};
 use crate::kube::Finder;
 use crate::net::SocketAddresses;
@@ -28,6 +28,7 @@ pub struct Directory {
     by_address: HashMap<SocketAddr, Arc<OutboundService>>,
     caller: config::Caller,
     allows_unlisted: bool,
+    pub(super) inspects_connect: bool,
     /// Stands for every host that is not listed.
     pub(super) unlisted: OutboundService,
     /// Set in Kubernetes.
@@ -65,6 +66,7 @@ impl Directory {
             by_address,
             caller: config.caller.clone(),
             allows_unlisted: outbound.is_some_and(|on| on.unlisted == Unlisted::Pass),
+            inspects_connect: outbound.is_some_and(|on| on.connect == ConnectMode::Inspect),
             unlisted: OutboundService::bare("", common),
             finder,
             tls: config.tls.clone(),

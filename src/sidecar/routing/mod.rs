@@ -39,6 +39,16 @@ pub trait Router: Send + Sync + 'static {
         original_dst: Option<&OriginalDst>,
     ) -> Result<(), Problem>;
 
+    /// For a CONNECT that has been routed: where it leads, if the calls inside it are to be served.
+    fn target_to_inspect(&self, _connect: &Request) -> Option<ConnectTarget> {
+        None
+    }
+
+    /// As `route`, for a call that came inside CONNECT.
+    fn route_to(&self, request: &mut Request, _target: &ConnectTarget) -> Result<(), Problem> {
+        self.route(request, None)
+    }
+
     /// The route of what has no other.
     fn fallback(&self) -> &Arc<Route>;
 
@@ -82,6 +92,14 @@ pub trait Router: Send + Sync + 'static {
     ) -> Option<impl Future<Output = ()> + use<Self>> {
         None::<std::future::Ready<()>>
     }
+}
+
+/// Where all that comes inside a CONNECT goes, whatever its `Host` says.
+pub struct ConnectTarget {
+    host: String,
+    port: u16,
+    /// For what turns out not to be HTTP.
+    pub tunnel: (Arc<Route>, Destination),
 }
 
 /// Where a captured connection was going, and what the cluster has there.

@@ -7,7 +7,7 @@ use http::uri::Scheme;
 use http::{Method, StatusCode, Version};
 
 use super::service::OutboundService;
-use super::{Directory, OriginalDst, Router};
+use super::{ConnectTarget, Directory, OriginalDst, Router};
 use crate::http::{
     Destination, Direction, Problem, ProxyError, Request, Route, Stage, fields, target,
 };
@@ -50,6 +50,24 @@ impl Router for OutboundRouter {
         let asked = target::host_and_port(request);
         let (service, destination) =
             self.directory.resolve(asked, self.only.as_deref(), original_dst)?;
+        request.set_route(service.routes.find(request), destination);
+        Ok(())
+    }
+
+    fn target_to_inspect(&self, connect: &Request) -> Option<ConnectTarget> {
+        let may_inspect = self.directory.inspects_connect && connect.version() != Version::HTTP_2;
+        // TLS cannot be inspected, and its clients are best told at once if the host is unreachable.
+        let (host, port) =
+            target::host_and_port(connect).filter(|(_, port)| may_inspect && *port != 443)?;
+        let tunnel = (Arc::clone(connect.route()), connect.destination().clone());
+        Some(ConnectTarget { host: host.to_owned(), port, tunnel })
+    }
+
+    fn route_to(&self, request: &mut Request, to: &ConnectTarget) -> Result<(), Problem> {
+        refuse_unservable(request, true)?;
+        target::address_to_origin(request);
+        let (service, destination) =
+            self.directory.resolve(Some((&to.host, to.port)), None, None)?;
         request.set_route(service.routes.find(request), destination);
         Ok(())
     }

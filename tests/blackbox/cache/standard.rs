@@ -132,7 +132,15 @@ async fn the_http_cache_tests_suite_fails_only_where_it_is_meant_to() {
     println!("{score:#}");
     let failed: Vec<_> = score["required"]["failed"].as_object().unwrap().keys().collect();
     let meant_to_fail = [
-        "age-parse-prefix",
+        "age-parse-nonnumeric",
+        "age-parse-negative",
+        "age-parse-float",
+        "age-parse-prefix-twoline",
+        "age-parse-dup-0",
+        "age-parse-dup-0-twoline",
+        "age-parse-dup-old",
+        "age-parse-parameter",
+        "age-parse-numeric-parameter",
         "stale-close-must-revalidate",
         "stale-close-proxy-revalidate",
         "stale-close-no-cache",

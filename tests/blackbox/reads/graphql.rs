@@ -168,3 +168,13 @@ async fn an_answer_with_errors_is_not_stored_even_when_compressed() {
         assert_eq!(sent_for_two(&origin, gzipped).await.len(), sent, "{answer} in gzip");
     }
 }
+
+#[tokio::test]
+async fn a_mutation_sent_as_a_query_method_is_not_retried() {
+    let origin = answering(503).await;
+    let sidecar = graph(&origin, "").await;
+
+    post(&sidecar, "/graphql", r#"{"query":"mutation { pay }"}"#).method("QUERY").await;
+
+    assert_eq!(origin.calls(), 1);
+}

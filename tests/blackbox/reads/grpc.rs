@@ -17,22 +17,22 @@ const READ: &str = "match: POST /shop.Catalog/Get, read_only: true, share: every
 
 /// What a call ended with. `fields` has the head's fields and the trailers.
 #[derive(Debug)]
-struct Ended {
-    fields: HeaderMap,
-    trailers: HeaderMap,
-    messages: Bytes,
+pub struct Ended {
+    pub fields: HeaderMap,
+    pub trailers: HeaderMap,
+    pub messages: Bytes,
 }
 
-fn framed(message: &[u8]) -> Vec<u8> {
+pub fn framed(message: &[u8]) -> Vec<u8> {
     [&[0][..], &u32::try_from(message.len()).unwrap().to_be_bytes(), message].concat()
 }
 
-async fn rpc(sidecar: &Sidecar, messages: &[u8], headers: &[(&str, &str)]) -> Ended {
+pub async fn rpc(sidecar: &Sidecar, messages: &[u8], headers: &[(&str, &str)]) -> Ended {
     let call = headers.iter().fold(sidecar.call(METHOD), |call, own| call.header(own.0, own.1));
     send(sidecar.outbound(), call.body(messages.to_vec())).await
 }
 
-async fn send(to: std::net::SocketAddr, call: Call) -> Ended {
+pub async fn send(to: std::net::SocketAddr, call: Call) -> Ended {
     let call = call.method("POST").header(GRPC.0, GRPC.1).header("te", "trailers");
     let mut connection = Connection::h2(to).await;
     let (head, body) = connection.open(call).await.unwrap().into_parts();
@@ -67,7 +67,7 @@ async fn gated(gate: Gate, answer: fn(&Seen) -> (Vec<u8>, u16)) -> Origin {
     .await
 }
 
-async fn server(answer: fn(&Seen) -> (Vec<u8>, u16)) -> Origin {
+pub async fn server(answer: fn(&Seen) -> (Vec<u8>, u16)) -> Origin {
     let gate = Gate::default();
     gate.open();
     gated(gate, answer).await

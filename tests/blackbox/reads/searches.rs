@@ -138,3 +138,15 @@ async fn a_search_is_retried_with_its_body() {
     assert_eq!(sent_for_two(&users, post(&sidecar, "/search", "[1]")).await, ["[1]"; 2]);
     assert_eq!(post(&sidecar, "/search", "[1]").await.header("cache-status"), "nearside; hit");
 }
+
+#[tokio::test]
+async fn protocols_that_hide_their_errors_in_a_200_are_never_shared() {
+    let origin = Origin::counting(&[]).await;
+    let sidecar =
+        calling(&origin, &format!("{{ match: POST /a, read_only: true, {MINUTE} }}")).await;
+
+    for kind in ["application/grpc-web+proto", "application/connect+json"] {
+        let call = sidecar.call("/a").method("POST").header("content-type", kind).body("ask");
+        assert_eq!(sent_for_two(&origin, call).await.len(), 2, "{kind}");
+    }
+}

@@ -7,12 +7,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, TRAILER};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, TRAILER};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use http_body::Frame;
 
-use crate::http::grpc::Code;
-use crate::http::{Body, BodyError, Response, StoredResponse, fields};
+use super::grpc::{self, Code};
+use super::{Body, BodyError, Response, StoredResponse, fields};
 
 const FOLDED: HeaderName = HeaderName::from_static("nearside-trailer-1");
 /// With more, the head could outgrow what a `HeaderMap` holds.
@@ -41,6 +41,15 @@ pub fn fold(response: &mut Response, code: Code, rest: Option<(&Bytes, &HeaderMa
     fields::set(response.headers_mut(), TRAILER, None);
     response.headers_mut().extend(lines.into_iter().map(|line| (FOLDED, line)));
     true
+}
+
+/// A failure that has no trailers of its own.
+pub fn status(code: Code, message: &str) -> Response {
+    let mut response = Response::default();
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    grpc::set_status(response.headers_mut(), code, message);
+    fold(&mut response, code, None);
+    response
 }
 
 /// Leaves a response that was not folded as it is.
@@ -87,9 +96,10 @@ fn status_for(code: Code) -> StatusCode {
         Code::NotFound => StatusCode::NOT_FOUND,
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
         Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         Code::Unknown | Code::Internal | Code::DataLoss => StatusCode::INTERNAL_SERVER_ERROR,
-        // The rest, a deadline or a quota among them, are about the one who asked.
+        // The rest, a deadline among them, are about the one who asked.
         _ => StatusCode::BAD_REQUEST,
     }
 }
