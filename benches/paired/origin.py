@@ -8,6 +8,9 @@ from paired.cases import BODY, GRPC_PATH, LARGE_BODY, LARGE_PATH, LOOPBACK
 from paired.processes import Process
 from paired.proxies.nginx import nginx_command
 
+# Not compressed, and its length.
+GRPC_PREFIX = len(BODY).to_bytes(5).decode()
+
 
 class Origin:
     def __init__(
@@ -27,7 +30,7 @@ class Origin:
                 location @grpc {{
                     default_type application/grpc;
                     add_trailer grpc-status 0;
-                    return 200 "{BODY}";
+                    return 200 "{GRPC_PREFIX}{BODY}";
                 }}
                 location = /status {{ stub_status; }}
                 location /customers/small- {{ return 200 "{{}}"; }}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from paired import BenchError, loopback, scenario, workers
+from paired import BenchError, grpc_hit, loopback, scenario, workers
 from paired.cases import CUSTOMER_HEADER, LOOPBACK, PATH
 from paired.origin import Origin
 from paired.processes import Process, find_program
@@ -45,6 +45,8 @@ async def _measure(stage: Stage, seconds: int) -> None:
         ):
             ratio = _cost_ratio(stage, origin, (large, small), max(1, seconds // ROUNDS))
             print(f"CPU per request, {what}: {ratio:.2f}")
+        ratio = grpc_hit.ratio(stage, origin, LOAD_CORE, max(1, seconds // ROUNDS), ROUNDS)
+        print(f"CPU per request, a gRPC hit against a gRPC pass-through: {ratio:.2f}")
         workers.report(stage, origin)
 
 
