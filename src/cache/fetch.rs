@@ -39,6 +39,8 @@ pub struct Fetch {
     /// What the slot held.
     pub found: Found,
     pub leader: Option<FetchLeader>,
+    /// How long it may go on with nobody waiting.
+    pub linger: Duration,
 }
 
 /// Every way that reading a body can end.
@@ -53,13 +55,15 @@ enum Collected {
 impl Fetch {
     /// Runs as a task of its own, so that the first caller's hang-up costs the others nothing.
     pub fn start(
-        self: Box<Self>,
+        mut self: Box<Self>,
         mut request: Request,
         next: impl Stage,
     ) -> oneshot::Receiver<(Fetched, Delivery)> {
         request.detach();
         // Those who join may have more time than the first caller, whose client keeps its own.
         if self.leader.is_some() && request.is_grpc() {
+            self.linger =
+                self.linger.min(timeouts::time_left(request.headers()).unwrap_or(Duration::MAX));
             fields::set(request.headers_mut(), timeouts::GRPC_TIMEOUT, None);
         }
         let (caller, delivery) = FirstCaller::new();
@@ -225,7 +229,7 @@ impl Fetch {
     async fn unwanted(&self, caller: &mut FirstCaller, since: Instant) {
         caller.gone().await;
         if let Some(leader) = &self.leader {
-            sleep_until(since + self.policy.timeout.unwrap_or_default().max(JOIN_WINDOW)).await;
+            sleep_until(since + self.linger).await;
             leader.unwatched().await;
         }
     }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use tower::service_fn;
 
 use super::CachePolicy;
-use super::coalesce::{FetchLeader, FetchRole, FetchWaiter};
+use super::coalesce::{FetchLeader, FetchRole, FetchWaiter, JOIN_WINDOW};
 use super::entry::{Entry, EntrySource};
 use super::fetch::Fetch;
 use super::lifetime::Freshness;
@@ -237,6 +237,7 @@ impl CacheLookup {
             source,
             found,
             leader,
+            linger: self.policy.timeout.unwrap_or_default().max(JOIN_WINDOW),
         })
     }
 }

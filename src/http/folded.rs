@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, TRAILER};
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, SET_COOKIE, TRAILER, VARY};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use http_body::Frame;
 
@@ -29,6 +29,12 @@ pub fn fold(response: &mut Response, code: Code, rest: Option<(&Bytes, &HeaderMa
     match rest {
         None => lines.push(HeaderValue::from_static("")),
         Some((_, trailers)) if trailers.len() > MAX_TRAILERS => return false,
+        // Folded, these would be hidden from the rules of who may get an answer.
+        Some((_, trailers))
+            if [SET_COOKIE, CACHE_CONTROL, VARY].iter().any(|name| trailers.contains_key(name)) =>
+        {
+            return false;
+        }
         Some((body, trailers)) => {
             for (name, value) in trailers {
                 let line = [name.as_str().as_bytes(), b":", value.as_bytes()].concat();

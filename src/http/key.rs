@@ -3,7 +3,8 @@
 use std::hash::{Hash, Hasher};
 
 use http::header::{
-    ACCEPT_ENCODING, ACCEPT_LANGUAGE, AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, COOKIE, VARY,
+    ACCEPT_ENCODING, ACCEPT_LANGUAGE, AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, COOKIE, HOST,
+    VARY,
 };
 use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -62,6 +63,11 @@ impl Sharing {
         input.push(origin.address.map(Address::to_string).unwrap_or_default().as_bytes());
         input.push(target.as_bytes());
         input.push_named(&self.key_headers, headers);
+        if request.hints().names_other_host {
+            input.push(b"h");
+            input.push(request.uri().authority().map_or("", Authority::as_str).as_bytes());
+            input.push_named(&[HOST], headers);
+        }
         if let Content::Keyed(digest) = request.content() {
             input.push(b"b");
             input.push(&digest.0);

@@ -65,6 +65,8 @@ pub struct Hints {
     pub client: Option<IpAddr>,
     /// The server may know the caller by its connection, so the request shares nothing with others.
     pub is_connection_bound: bool,
+    /// It came inside a CONNECT to one host, and names another, which may be another site.
+    pub names_other_host: bool,
     /// The app forwarded the token of a request that it is serving.
     pub has_scope_token: bool,
     /// That request has made a write which an earlier answer to this call could have missed.

@@ -66,8 +66,9 @@ impl Router for OutboundRouter {
     fn route_to(&self, request: &mut Request, to: &ConnectTarget) -> Result<(), Problem> {
         refuse_unservable(request, true)?;
         target::address_to_origin(request);
-        let (service, destination) =
-            self.directory.resolve(Some((&to.host, to.port)), None, None)?;
+        let asked = Some((to.host.as_str(), to.port));
+        request.hints_mut().names_other_host = target::host_and_port(request) != asked;
+        let (service, destination) = self.directory.resolve(asked, None, None)?;
         request.set_route(service.routes.find(request), destination);
         Ok(())
     }

@@ -22,12 +22,12 @@ async fn tunnel(sidecar: &Sidecar) -> Raw {
 }
 
 #[tokio::test]
-async fn calls_inside_are_cached_and_go_where_the_connect_led_whatever_their_host() {
-    for (mode, calls) in [("inspect", 1), ("tunnel", 2)] {
+async fn calls_inside_go_where_the_connect_led_and_are_cached_by_their_host() {
+    for (mode, calls) in [("inspect", 3), ("tunnel", 5)] {
         let users = Origin::counting(&[]).await;
         let sidecar = with(mode, &users).await;
 
-        for host in ["users", "elsewhere"] {
+        for host in ["users", "a.test", "b.test", "users", "a.test"] {
             let mut tunnel = tunnel(&sidecar).await;
             tunnel.send(format!("GET /1 HTTP/1.1\r\nHost: {host}\r\n\r\n")).await;
             assert_eq!(tunnel.head().await.status(), 200);

@@ -258,3 +258,43 @@ async fn observe_mode_tells_a_changed_value_from_fields_in_another_order() {
         assert_eq!(sidecar.metric(OBSERVED, &["answer=\"different\""]).await, different);
     }
 }
+
+#[tokio::test]
+async fn trailers_that_restrict_sharing_are_obeyed() {
+    for (name, value) in [("set-cookie", "s=1"), ("cache-control", "no-store"), ("vary", "*")] {
+        let origin = Origin::new(move |_| async move {
+            let (frames, response) = streamed(&[GRPC]);
+            let mut trailers = HeaderMap::new();
+            trailers.insert("grpc-status", 0.into());
+            trailers.insert(name, value.parse().unwrap());
+            for frame in [Frame::data(framed(b"").into()), Frame::trailers(trailers)] {
+                frames.send(Ok(frame)).unwrap();
+            }
+            response
+        })
+        .await;
+        let sidecar = calling(&origin, &format!("{{ {READ}, {MINUTE} }}")).await;
+
+        for _ in 0..2 {
+            assert_eq!(rpc(&sidecar, &framed(b""), &[]).await.trailers[name], value);
+        }
+
+        assert_eq!(origin.calls(), 2, "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_fetch_that_nobody_waits_for_ends_at_its_first_callers_deadline() {
+    let mut app = H2Server::new().await;
+    let sidecar = calling(&app.address, &format!("{{ {READ}, {MINUTE}, timeout: 1h }}")).await;
+    let request = Request::post(format!("http://users{METHOD}")).header(GRPC.0, GRPC.1);
+    let request = request.header("grpc-timeout", "1m").body(()).unwrap();
+    let client = H2Client::connect(sidecar.outbound()).await;
+    let (response, mut upload) = client.start(request, false).await;
+    upload.send_data(framed(b"").into(), true).unwrap();
+    let (_request, mut respond) = app.accept().await;
+
+    drop((response, upload));
+
+    in_time("reset", std::future::poll_fn(|cx| respond.poll_reset(cx))).await.unwrap();
+}
