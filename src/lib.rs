@@ -41,3 +41,5 @@ mod net;
 mod config;
 
 mod route;
+
+mod slots;

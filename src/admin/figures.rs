@@ -39,6 +39,9 @@ pub struct RouteFigures {
     pub asked: u64,
     pub sent: u64,
     pub saved: u64,
+    /// The calls that were not saved, by their reason and the header that it names.
+    #[serde(default)]
+    pub not_saved: BTreeMap<String, u64>,
     pub would_save: u64,
     /// Of those, the ones whose answer was compared, and the ones that differed.
     pub compared: u64,
@@ -117,6 +120,10 @@ impl RouteFigures {
             "calls_asked_total" => self.asked += value,
             "calls_sent_total" => self.sent += value,
             "calls_saved_total" => self.saved += value,
+            "calls_not_saved_total" => {
+                let reason = [label("reason"), label("header")].join(" ");
+                *self.not_saved.entry(reason.trim_end().to_owned()).or_default() += value;
+            }
             "observed_calls_total" => {
                 self.would_save += value;
                 self.compared += only_if(label("answer") != "unknown");

@@ -16,7 +16,7 @@ use http::header::{ACCEPT, ALLOW, CACHE_CONTROL, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 use tokio::time::Instant;
 
-pub use self::advice::Advice;
+pub use self::advice::{Advice, Confirmed, Descriptors};
 pub use self::figures::Figures;
 use self::page::Asset;
 pub use self::status::{AdminState, Drained, InForce, Purged};
@@ -133,7 +133,7 @@ impl Admin {
             Page::Advice => {
                 let view = self.status.view()?;
                 let is_in_cluster = self.status.config().pod.is_some();
-                let advice = Advice::new(vec![view]);
+                let advice = Advice::new(vec![view], Confirmed::default());
                 ok(TEXT, if is_in_cluster { advice.as_policies() } else { advice.as_config() })
             }
             Page::Index => {

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 use super::figures::Figures;
 use crate::cache::{Cache, Selection};
 use crate::config::Config;
-use crate::http::{Problem, ProxyError};
+use crate::http::{Problem, ProxyError, Reason};
 use crate::kube::Probes;
 use crate::limit::Limits;
 use crate::survey::Survey;
@@ -45,7 +45,7 @@ pub struct InForce {
     pub cache: Arc<Cache>,
     pub limits: Arc<Limits>,
     pub endpoints: BTreeMap<String, Arc<Endpoints>>,
-    pub survey: Option<Arc<Survey>>,
+    pub survey: Arc<Survey>,
 }
 
 /// How the drain of the inbound side ended.
@@ -104,10 +104,20 @@ impl AdminState {
     }
 
     pub(super) fn view(&self) -> Result<View, Problem> {
-        let survey = self.current.load().as_ref().and_then(|own| own.survey.clone());
-        let detail =
-            "this sidecar is not observing: set `mode: observe`, and let some traffic pass";
-        Ok(survey.ok_or_else(|| Problem::new(ProxyError::BadRequest, detail))?.view(&self.config()))
+        let (current, config) = (self.current.load_full(), self.config());
+        let mut view = current.map(|own| own.survey.view(&config));
+        if let Some(view) = &mut view {
+            for route in Figures::of_metrics(&METRICS.text()).routes {
+                if let Some(count) = route.not_saved.get(Reason::Tunnel.name()) {
+                    *view.tunnels.entry(route.service).or_default() += count;
+                }
+            }
+        }
+        let has_seen = |view: &View| view.forwarding.calls > 0 || !view.tunnels.is_empty();
+        let detail = "this sidecar has seen no call that lacks a policy: let some traffic pass, \
+            or set `mode: observe` to have it watch everything";
+        view.filter(|view| has_seen(view) || config.observes_calls())
+            .ok_or_else(|| Problem::new(ProxyError::BadRequest, detail))
     }
 
     pub(super) async fn purge(&self, selection: &Selection) -> Purged {

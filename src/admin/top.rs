@@ -10,6 +10,7 @@ use super::figures::{Figures, RouteFigures};
 use crate::config::Mode;
 
 const MAX_RULES: usize = 8;
+const MAX_REASONS: usize = 8;
 
 pub struct TopView<'a> {
     pub before: &'a Figures,
@@ -22,11 +23,42 @@ pub struct TopView<'a> {
 impl TopView<'_> {
     /// Enough for every row.
     pub fn height(&self) -> u16 {
-        u16::try_from(self.now.routes.len() + self.rule_lines() + 4).unwrap_or(u16::MAX)
+        u16::try_from(self.now.routes.len() + self.reason_lines() + self.rule_lines() + 4)
+            .unwrap_or(u16::MAX)
     }
 
     fn rule_lines(&self) -> usize {
         if self.now.rules.is_empty() { 0 } else { self.now.rules.len().min(MAX_RULES) + 2 }
+    }
+
+    fn reason_lines(&self) -> usize {
+        Some(self.commonest_reasons().len()).filter(|rows| *rows > 0).map_or(0, |rows| rows + 2)
+    }
+
+    /// Each with its route, its count between the two looks, and its count in all.
+    fn commonest_reasons(&self) -> Vec<(&RouteFigures, &str, u64, u64)> {
+        let mut all = Vec::new();
+        for route in &self.now.routes {
+            let before = self.earlier(route);
+            for (reason, &count) in &route.not_saved {
+                let before = before.and_then(|own| own.not_saved.get(reason)).copied();
+                all.push((
+                    route,
+                    reason.as_str(),
+                    count.saturating_sub(before.unwrap_or(0)),
+                    count,
+                ));
+            }
+        }
+        all.sort_by_key(|&(_, _, lately, in_all)| std::cmp::Reverse((lately, in_all)));
+        all.truncate(MAX_REASONS);
+        all
+    }
+
+    fn earlier(&self, now: &RouteFigures) -> Option<&RouteFigures> {
+        self.before.routes.iter().find(|own| {
+            (own.is_inbound, &own.service, &own.route) == (now.is_inbound, &now.service, &now.route)
+        })
     }
 
     /// A sidecar that has restarted counts from zero.
@@ -67,13 +99,7 @@ impl TopView<'_> {
             .now
             .routes
             .iter()
-            .map(|now| {
-                let is_same = |own: &&RouteFigures| {
-                    (own.is_inbound, &own.service, &own.route)
-                        == (now.is_inbound, &now.service, &now.route)
-                };
-                (now, self.before.routes.iter().find(is_same).unwrap_or(&nothing))
-            })
+            .map(|now| (now, self.earlier(now).unwrap_or(&nothing)))
             .collect();
         rows.sort_by_key(|(now, before)| {
             (!now.is_inbound, std::cmp::Reverse(now.requests.saturating_sub(before.requests)))
@@ -93,8 +119,6 @@ impl TopView<'_> {
             let wrong = (now.compared > 0).then(|| {
                 format!("{:.2}%", 100.0 * number(now.would_be_wrong) / number(now.compared))
             });
-            let or_other =
-                |text: &str| if text.is_empty() { "(other)".to_owned() } else { plain(text) };
             Row::new([
                 Cell::from(if now.is_inbound { "in".to_owned() } else { or_other(&now.service) }),
                 Cell::from(or_other(&now.route)),
@@ -131,6 +155,18 @@ impl TopView<'_> {
             .header(Row::new(header).style(Style::new().reversed()))
     }
 
+    fn reasons(&self) -> Table<'_> {
+        let rows = self.commonest_reasons().into_iter().map(|(route, reason, lately, in_all)| {
+            Row::new([
+                Cell::from(plain(reason)),
+                right(amount(self.rate(lately, 0))),
+                right(in_all.to_string()),
+                Cell::from(format!("{} {}", or_other(&route.service), or_other(&route.route))),
+            ])
+        });
+        lower_table(rows, ["WHY NOT SAVED", "CALLS/S", "IN ALL", "TO"])
+    }
+
     fn rules(&self) -> Table<'_> {
         let mut rules: Vec<_> = self.now.rules.iter().collect();
         rules.sort_by_key(|rule| std::cmp::Reverse(rule.refusals));
@@ -156,31 +192,32 @@ impl TopView<'_> {
                 Cell::from(worst.map(|one| plain(&one.name)).unwrap_or_default()),
             ])
         });
-        let header = Row::new([
-            Cell::from("RULE"),
-            right("REFUSED/S".into()),
-            right("IN ALL".into()),
-            Cell::from("MOST LIMITED"),
-        ]);
-        let widths = [
-            Constraint::Fill(1),
-            Constraint::Length(9),
-            Constraint::Length(10),
-            Constraint::Fill(1),
-        ];
-        Table::new(rows, widths)
-            .column_spacing(2)
-            .header(header.style(Style::new().reversed()).top_margin(1))
+        lower_table(rows, ["RULE", "REFUSED/S", "IN ALL", "MOST LIMITED"])
     }
+}
+
+/// A table of a name, a rate, a count and a remark.
+fn lower_table<'a>(
+    rows: impl Iterator<Item = Row<'a>>,
+    [name, rate, count, remark]: [&'a str; 4],
+) -> Table<'a> {
+    let header = Row::new([name.into(), right(rate.into()), right(count.into()), remark.into()]);
+    let widths =
+        [Constraint::Fill(1), Constraint::Length(9), Constraint::Length(10), Constraint::Fill(1)];
+    Table::new(rows, widths)
+        .column_spacing(2)
+        .header(header.style(Style::new().reversed()).top_margin(1))
 }
 
 impl Widget for &TopView<'_> {
     fn render(self, area: Rect, buffer: &mut Buffer) {
-        let rules = u16::try_from(self.rule_lines()).unwrap_or_default();
-        let parts = [Constraint::Length(2), Constraint::Fill(1), Constraint::Length(rules)];
-        let [heading, routes, rules] = area.layout(&Layout::vertical(parts));
+        let lines = |count: usize| Constraint::Length(count.try_into().unwrap_or_default());
+        let parts =
+            [lines(2), Constraint::Fill(1), lines(self.reason_lines()), lines(self.rule_lines())];
+        let [heading, routes, reasons, rules] = area.layout(&Layout::vertical(parts));
         ratatui::text::Text::from_iter(self.heading()).render(heading, buffer);
         self.routes().render(routes, buffer);
+        self.reasons().render(reasons, buffer);
         self.rules().render(rules, buffer);
     }
 }
@@ -220,6 +257,10 @@ fn number(count: u64) -> f64 {
 
 fn right(text: String) -> Cell<'static> {
     Line::from(text).right_aligned().into()
+}
+
+fn or_other(text: &str) -> String {
+    if text.is_empty() { "(other)".to_owned() } else { plain(text) }
 }
 
 /// A name must not be able to steer the terminal.

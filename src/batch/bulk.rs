@@ -56,9 +56,10 @@ pub async fn call(
     next: impl Stage,
 ) -> BatchOutcome {
     let asked = first.headers().clone();
-    let Some(request) = plan.bulk_request(lookup, ids, first) else {
+    let Some(mut request) = plan.bulk_request(lookup, ids, first) else {
         return BatchOutcome::Unusable;
     };
+    request.hints_mut().is_own_work = true;
     let mut response = match trace_bulk_call(request, next).await {
         Ok(response) => response,
         Err(problem) => return BatchOutcome::Failed(problem),

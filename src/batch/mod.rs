@@ -22,7 +22,7 @@ use self::bulk::BatchOutcome;
 use self::plan::{BatchLookup, BatchPlan};
 use self::window::{BatchWindow, SequentialCallers};
 use crate::config;
-use crate::http::{Digest, Key, MAX_LINKS, Outcome, Remedy, Request, SpanHandle, Stage};
+use crate::http::{Digest, Key, MAX_LINKS, Outcome, Reason, Remedy, Request, SpanHandle, Stage};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
 /// Lookups of further audiences go singly.
@@ -90,14 +90,18 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+    let Some(batcher) = request.policy::<Batcher>().filter(|_| !request.hints().is_spared) else {
+        return next.send(request).await;
+    };
     // A bulk call carries no context, so it could not tell the service about an earlier write.
-    let hints = request.hints();
-    let is_skipped = hints.is_spared || (hints.follows_write && request.route().sends_context);
-    match request.policy::<Batcher>().filter(|_| !is_skipped) {
-        Some(batcher) => Box::pin(batcher.look_up(request, next)).await,
-        None => next.send(request).await,
+    if request.hints().follows_write && request.route().sends_context {
+        if request.is_shareable() {
+            request.explain(Reason::FollowsWrite);
+        }
+        return next.send(request).await;
     }
+    Box::pin(batcher.look_up(request, next)).await
 }
 
 fn connection_id(request: &Request) -> Option<u64> {
@@ -128,6 +132,9 @@ impl Batcher {
 
     async fn look_up(self: Arc<Self>, mut request: Request, next: impl Stage) -> Outcome {
         let is_observed = request.route().is_observed();
+        if request.reason() == Reason::NoRoute {
+            request.explain(Reason::Unmerged);
+        }
         let Some(lookup) = self.plan.lookup(&mut request).await? else {
             self.single.inc_by((!is_observed).into());
             return next.send(request).await;
@@ -168,11 +175,12 @@ impl Batcher {
             ended => match ended.answer(&self.plan, &lookup.id, is_repeat, request.headers()) {
                 Some(outcome) => {
                     self.batched.inc();
-                    // The first lookup saves no call, since the bulk call replaces it.
-                    if is_first {
-                        request.note(Remedy::Batch);
-                    } else {
-                        self.calls.count_saved(Remedy::Batch, &request);
+                    request.note(Remedy::Batch);
+                    match is_first {
+                        _ if request.hints().is_own_work => {}
+                        // It saves no call, since the bulk call replaces it.
+                        true => self.calls.count_unsaved(&request),
+                        false => self.calls.count_saved(Remedy::Batch, &request),
                     }
                     return outcome;
                 }
@@ -188,7 +196,7 @@ impl Batcher {
         self: &Arc<Self>,
         BatchMember { batch, is_first, .. }: BatchMember,
         key: Key,
-        request: Request,
+        mut request: Request,
         next: impl Stage,
     ) -> Outcome {
         if is_first {
@@ -196,6 +204,7 @@ impl Batcher {
             tokio::task::spawn_local(async move { this.close_when_due(&batch, key).await });
         } else {
             self.calls.count_observed(Remedy::Batch, None);
+            request.explain(Reason::Observed);
         }
         let connection = connection_id(&request);
         let outcome = next.send(request).await;

@@ -17,32 +17,34 @@ impl CacheLookup {
         loop {
             match decision {
                 CacheDecision::Hit(hit) => return self.answer(hit, next),
-                CacheDecision::Join(waiter, reason) => {
+                CacheDecision::Join(waiter, kind) => {
                     let outcome = waiter.outcome(self.policy.timeout).await;
                     if let Some(outcome) = self.take_from(outcome) {
                         self.policy.calls.count_saved(Remedy::Coalesced, &self.request);
-                        return self.conclude(CacheStatus::Coalesced(reason), outcome);
+                        return self.conclude(&CacheStatus::Coalesced(kind), outcome);
                     }
                 }
-                CacheDecision::Fetch(fetch, reason) => {
+                CacheDecision::Fetch(fetch, forward) => {
+                    self.request.explain(forward.reason.clone());
                     let own = self.request.copy_head();
                     let fetched =
                         fetch.start(std::mem::replace(&mut self.request, own), next).await;
                     let (fetched, delivery) = fetched.unwrap_or_default();
                     let outcome =
                         delivery.into_outcome(&self.cache_request, self.request.headers());
-                    return self.conclude(CacheStatus::Fetched(reason, fetched), outcome);
+                    return self.conclude(&CacheStatus::Fetched(forward, fetched), outcome);
                 }
-                CacheDecision::Forward(reason) => {
+                CacheDecision::Forward(forward) => {
+                    self.request.explain(forward.reason.clone());
                     let outcome = next.send(self.request.copy_head()).await;
-                    return self.conclude(CacheStatus::Bypassed(reason), outcome);
+                    return self.conclude(&CacheStatus::Bypassed(forward), outcome);
                 }
                 CacheDecision::Refuse => {
                     let detail = "no stored answer, and `only-if-cached`";
                     let problem = Problem::refusal(StatusCode::GATEWAY_TIMEOUT, detail);
                     return self
                         .policy
-                        .report(CacheStatus::Bypassed(Forward::Request), Err(problem));
+                        .report(&CacheStatus::Bypassed(Forward::ON_REQUEST), Err(problem));
                 }
             }
             self.request.hints_mut().arrived = None;
@@ -58,6 +60,7 @@ impl CacheLookup {
         if let Some(fetch) = refresh {
             policy.refreshes.inc();
             request.set_span(None);
+            request.hints_mut().is_own_work = true;
             if request.method() == Method::HEAD {
                 *request.method_mut() = Method::GET;
             }
@@ -68,7 +71,8 @@ impl CacheLookup {
             }
             drop(fetch.start(request, next));
         }
-        policy.report(if is_stale { CacheStatus::StaleHit } else { CacheStatus::Hit }, Ok(response))
+        policy
+            .report(if is_stale { &CacheStatus::StaleHit } else { &CacheStatus::Hit }, Ok(response))
     }
 
     /// `None` when the request has to look again.
@@ -94,7 +98,7 @@ impl CacheLookup {
 
     /// Lets a stale answer cover a failure, if there still is one: a write may have come meanwhile.
     /// And lets a refusal of a HEAD or a range evict the whole answer.
-    fn conclude(mut self, status: CacheStatus, outcome: Outcome) -> Outcome {
+    fn conclude(mut self, status: &CacheStatus, outcome: Outcome) -> Outcome {
         let now = Instant::now();
         let code = outcome.as_ref().map_or_else(Problem::status, http::Response::status);
         let is_refusal = outcome.is_ok() && code.is_client_error() && supersedes(code);
@@ -113,7 +117,7 @@ impl CacheLookup {
                 let response =
                     entry.respond(&self.cache_request, self.request.headers(), Some(now));
                 self.request.note(Remedy::Stale);
-                return self.policy.report(CacheStatus::Fallback(code.as_u16()), Ok(response));
+                return self.policy.report(&CacheStatus::Fallback(code.as_u16()), Ok(response));
             }
         }
         self.policy.report(status, outcome)

@@ -14,13 +14,15 @@ use tokio::time::{Instant, sleep_until};
 use super::coalesce::{FetchLeader, FetchOutcome, JOIN_WINDOW};
 use super::entry::{Entry, EntrySource};
 use super::first_caller::{Delivery, FirstCaller};
+use super::history::AnswerFate;
 use super::rules::{self, OriginExchange, Reuse};
 use super::status::Fetched;
 use super::store::Found;
 use super::{CachePolicy, revalidate};
 use crate::http::reuse::Unshareable;
 use crate::http::{
-    Body, BodyError, Content, Digest, Key, Problem, Request, Response, Stage, fields, timeouts,
+    Body, BodyError, Content, Digest, Key, Problem, Reason, Request, Response, Stage, fields,
+    timeouts,
 };
 
 /// A body that takes longer streams to its first caller while it is collected.
@@ -134,11 +136,12 @@ impl Fetch {
         if status.is_client_error() {
             self.retire_found(status);
         }
-        let fits = body.size_hint().lower() <= self.policy.cache.max_entry as u64
-            && head.extensions.get::<Unshareable>().is_none();
-        let reuse = exchange.reuse(&self.policy.config).filter(|_| fits);
+        let is_too_large = body.size_hint().lower() > self.policy.cache.max_entry as u64;
+        let marked = head.extensions.get::<Unshareable>().map(|mark| mark.0.clone());
+        let obstacle = marked.or(is_too_large.then_some(Reason::TooLarge));
+        let reuse = exchange.reuse(&self.policy.config).filter(|_| obstacle.is_none());
         if reuse.is_none() {
-            self.give_up_sharing(status);
+            self.give_up_sharing(status, obstacle.unwrap_or(Reason::Response));
         }
         reuse
     }
@@ -146,6 +149,7 @@ impl Fetch {
     /// Gives a whole answer to the store and to those who wait. Says whether it was stored.
     pub fn complete(&mut self, asked: &HeaderMap, entry: &Arc<Entry>) -> bool {
         let is_stored = self.store(asked, entry);
+        self.note_fate(entry, is_stored);
         self.retire_found(entry.stored.status);
         let shared = entry.is_for_waiters.then(|| Arc::clone(entry));
         self.finish(shared.map_or(FetchOutcome::Unshareable, FetchOutcome::Shared));
@@ -168,7 +172,9 @@ impl Fetch {
                 self.fail(caller, Problem::broken_off());
             }
             Collected::Unfit(frame) => {
-                self.give_up_sharing(head.status);
+                let is_too_large = frame.is_data() && !caller.has_fallen_behind();
+                let reason = if is_too_large { Reason::TooLarge } else { Reason::Response };
+                self.give_up_sharing(head.status, reason);
                 caller.start_streaming(&head, &collected);
                 caller.feed(Ok(frame));
                 caller.hand_over(body);
@@ -200,7 +206,7 @@ impl Fetch {
                     continue;
                 }
                 () = sleep_until(received + hold_waiters), if self.leader.is_some() => {
-                    self.give_up_sharing(head.status);
+                    self.give_up_sharing(head.status, Reason::Stream);
                     continue;
                 }
                 () = self.unwanted(caller, received) => return Collected::Unwanted,
@@ -258,7 +264,26 @@ impl Fetch {
         false
     }
 
-    pub fn give_up_sharing(&mut self, status: StatusCode) {
+    fn note_fate(&self, entry: &Entry, is_stored: bool) {
+        let (cache, lifetime) = (&self.policy.cache, &entry.lifetime);
+        let fresh_until =
+            lifetime.received + lifetime.fresh_for.saturating_sub(lifetime.initial_age);
+        let fate = match self.policy.config.ttl {
+            _ if is_stored => {
+                AnswerFate::Stored { fresh_until, purges: cache.generations.purges() }
+            }
+            _ if lifetime.is_fresh_on_arrival() => AnswerFate::Dropped(Reason::Invalidated),
+            Some(_) if entry.stored.status.is_success() => AnswerFate::Dropped(Reason::Expired),
+            _ => AnswerFate::Dropped(Reason::Response),
+        };
+        // They differ when the answer is the first to say what it varies by.
+        for slot in [self.slot, self.key.digest.and(entry.variant.values)] {
+            cache.history.note(slot, fate.clone());
+        }
+    }
+
+    pub fn give_up_sharing(&mut self, status: StatusCode, reason: Reason) {
+        self.policy.cache.history.note(self.slot, AnswerFate::Dropped(reason));
         self.mark_unshareable(status);
         self.retire_found(status);
         self.finish(FetchOutcome::Unshareable);

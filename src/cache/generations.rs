@@ -79,6 +79,10 @@ impl Generations {
         count.fetch_add(1, Ordering::AcqRel);
     }
 
+    pub fn purges(&self) -> u32 {
+        *self.purges.read()
+    }
+
     pub fn count_purge(&self) {
         let mut purges = self.purges.write();
         *purges = purges.wrapping_add(1);

@@ -6,8 +6,8 @@ use tokio::time::Instant;
 
 use crate::http::directives::Directives;
 
-/// How long an expired answer is kept so that a 304 can renew it.
-const KEEP_FOR_VALIDATION: Duration = Duration::from_mins(10);
+/// How long an expired answer is kept so that a 304 can renew it, or `max-stale` can ask for it.
+const KEEP_EXPIRED: Duration = Duration::from_mins(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Lifetime {
@@ -94,8 +94,10 @@ impl Lifetime {
 
     /// After this the answer is of no use at all.
     pub fn keep_until(&self) -> Instant {
-        let validation = if self.has_validator { KEEP_FOR_VALIDATION } else { Duration::ZERO };
-        let grace = self.while_revalidating.max(self.if_error);
+        let validation = if self.has_validator { KEEP_EXPIRED } else { Duration::ZERO };
+        let may_be_asked_for = !self.fresh_for.is_zero() && !self.has_validator;
+        let on_request = if may_be_asked_for { self.on_request } else { Duration::ZERO };
+        let grace = self.while_revalidating.max(self.if_error).max(on_request.min(KEEP_EXPIRED));
         self.received + (self.fresh_for + grace).saturating_sub(self.initial_age) + validation
     }
 
@@ -133,7 +135,9 @@ mod tests {
             stages,
             [Fresh, Fresh, Aging, Aging, Revalidate, Revalidate, Fallback, Fallback, Expired]
         );
-        assert_eq!(lifetime.keep_until(), lifetime.received + 30 * SECOND);
+        assert_eq!(lifetime.keep_until(), lifetime.received + 110 * SECOND);
+        let strict = Lifetime { on_request: Duration::ZERO, ..lifetime };
+        assert_eq!(strict.keep_until(), lifetime.received + 30 * SECOND);
     }
 
     #[test]

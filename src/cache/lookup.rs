@@ -16,9 +16,9 @@ use super::entry::{Entry, EntrySource};
 use super::fetch::Fetch;
 use super::lifetime::Freshness;
 use super::request::CacheRequest;
-use super::status::{CacheStatus, Forward};
+use super::status::{CacheStatus, Forward, ForwardKind};
 use super::store::Found;
-use crate::http::{Digest, Key, Outcome, Request, RequestClass, Stage, loops};
+use crate::http::{Digest, Key, Outcome, Reason, Request, RequestClass, Stage, loops};
 
 /// How often a request waits for another's fetch whose answer then turns out not to fit it.
 pub(super) const MAX_WAITS: usize = 2;
@@ -42,7 +42,7 @@ pub(super) struct CacheLookup {
 pub(super) enum CacheDecision {
     Hit(Hit),
     /// Wait for another request's fetch.
-    Join(FetchWaiter, Forward),
+    Join(FetchWaiter, ForwardKind),
     /// Ask the origin, for the store and for those who join.
     Fetch(Box<Fetch>, Forward),
     /// Send it on and keep nothing, since the answer to a HEAD has no body.
@@ -63,11 +63,23 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
-    let hints = request.hints();
-    let is_skipped = hints.class == RequestClass::Write || hints.follows_write || hints.is_spared;
+async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+    let hints = *request.hints();
+    let is_skipped = hints.class == RequestClass::Write || hints.is_spared;
     match request.policy::<CachePolicy>().filter(|_| !is_skipped) {
+        Some(policy) if hints.follows_write => {
+            if request.is_shareable() {
+                request.explain(Reason::FollowsWrite);
+            }
+            Box::pin(bypass(policy, Forward::past(request.reason()), request, next)).await
+        }
         Some(policy) => start(policy, request, next).await,
+        None if request.route().explains_bypass => {
+            let status = CacheStatus::Bypassed(Forward::past(request.reason()));
+            let mut response = next.send(request).await?;
+            status.add_to(&mut response);
+            Ok(response)
+        }
         None => next.send(request).await,
     }
 }
@@ -104,12 +116,17 @@ fn start(
 
 async fn bypass(
     policy: Arc<CachePolicy>,
-    reason: Forward,
-    request: Request,
+    forward: Forward,
+    mut request: Request,
     next: impl Stage,
 ) -> Outcome {
+    request.explain(forward.reason.clone());
     let outcome = next.send(request).await;
-    if policy.is_observed { outcome } else { policy.report(CacheStatus::Bypassed(reason), outcome) }
+    if policy.is_observed {
+        outcome
+    } else {
+        policy.report(&CacheStatus::Bypassed(forward), outcome)
+    }
 }
 
 impl CacheLookup {
@@ -136,27 +153,30 @@ impl CacheLookup {
         loop {
             let (now, source) = (Instant::now(), self.policy.source(self.request.uri()));
             let (slot, found) = self.find(now);
-            let (reason, is_shareable) = match &found {
+            let (known, is_shareable) = match &found {
                 Found::Entry(entry) => match self.may_serve(entry, now) {
                     Some(freshness) => {
                         drop(leader);
                         return self.hit(slot, Arc::clone(entry), freshness, now);
                     }
-                    None if self.cache_request.insists() => (Forward::Request, false),
-                    None => (Forward::Stale, entry.is_for_waiters),
+                    None if self.cache_request.insists() => (Some(Forward::ON_REQUEST), false),
+                    None => (Some(Forward::EXPIRED), entry.is_for_waiters),
                 },
-                Found::Unshareable => (Forward::Miss, false),
-                Found::Nothing => (Forward::Miss, true),
+                Found::Unshareable => (None, false),
+                Found::Nothing => (None, true),
             };
+            let kind = known.as_ref().map_or(ForwardKind::Miss, |own| own.kind);
+            let forward =
+                || known.unwrap_or_else(|| Forward { kind, reason: self.explain_miss(slot, now) });
             if self.cache_request.says(|said| said.only_if_cached) {
                 return CacheDecision::Refuse;
             }
             if self.request.method() == Method::HEAD {
-                return CacheDecision::Forward(reason);
+                return CacheDecision::Forward(forward());
             }
             if leader.is_none() && is_shareable && may_wait {
                 match self.policy.cache.fetches.join(slot, &source.generation, self.span(), now) {
-                    FetchRole::Waiter(waiter) => return CacheDecision::Join(waiter, reason),
+                    FetchRole::Waiter(waiter) => return CacheDecision::Join(waiter, kind),
                     // Another worker's fetch may have ended since the look, so look once more.
                     FetchRole::Leader(own) => {
                         leader = Some(own);
@@ -165,7 +185,7 @@ impl CacheLookup {
                     FetchRole::Alone => {}
                 }
             }
-            return CacheDecision::Fetch(self.fetch(slot, source, found, leader), reason);
+            return CacheDecision::Fetch(self.fetch(slot, source, found, leader), forward());
         }
     }
 

@@ -7,6 +7,7 @@ mod entry;
 mod fetch;
 mod first_caller;
 mod generations;
+mod history;
 pub mod invalidation;
 mod language;
 mod lifetime;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 
 use self::coalesce::SharedFetches;
 use self::generations::Generations;
+use self::history::History;
 pub use self::invalidation::publish::Publisher;
 pub use self::invalidation::subscribe::{Subscriptions, subscribe};
 pub use self::policy::CachePolicy;
@@ -39,6 +41,7 @@ pub struct Cache {
     max_entry: usize,
     generations: Arc<Generations>,
     fetches: Arc<SharedFetches>,
+    history: Arc<History>,
     /// Set when other sidecars are told of writes and purges.
     publisher: Option<Arc<Publisher>>,
 }
@@ -51,6 +54,7 @@ impl Cache {
             max_entry: config.max_entry.min(config.max_size).bytes(),
             generations: previous.map(|old| Arc::clone(&old.generations)).unwrap_or_default(),
             fetches: previous.map(|old| Arc::clone(&old.fetches)).unwrap_or_default(),
+            history: previous.map(|old| Arc::clone(&old.history)).unwrap_or_default(),
             publisher: None,
         }
     }

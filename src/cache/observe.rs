@@ -15,7 +15,7 @@ use super::coalesce::{FetchOutcome, FetchWaiter};
 use super::entry::Entry;
 use super::fetch::Fetch;
 use super::lookup::{CacheDecision, CacheLookup};
-use crate::http::{Fingerprint, Outcome, Remedy, Stage};
+use crate::http::{Fingerprint, Outcome, Reason, Remedy, Stage};
 
 /// How long after its own answer a request is still counted if the fetch that it joined ends.
 const MAX_LAG: Duration = Duration::from_secs(1);
@@ -31,6 +31,12 @@ impl CacheLookup {
             CacheDecision::Join(..) | CacheDecision::Refuse => true,
             CacheDecision::Fetch(..) | CacheDecision::Forward(_) => false,
         };
+        request.explain(match &decision {
+            CacheDecision::Fetch(_, forward) | CacheDecision::Forward(forward) => {
+                forward.reason.clone()
+            }
+            _ => Reason::Observed,
+        });
         if !matches!(decision, CacheDecision::Forward(_)) {
             request.detach();
         }
@@ -89,7 +95,9 @@ impl Fetch {
         }
         let Some(reuse) = self.assess(&asked, sent, &head, response.body()) else { return };
         Fingerprint::take(response, self.policy.cache.max_entry, move |taken| {
-            let Some(Fingerprint(taken)) = taken else { return self.give_up_sharing(head.status) };
+            let Some(Fingerprint(taken)) = taken else {
+                return self.give_up_sharing(head.status, Reason::TooLarge);
+            };
             let body = if is_body_known { &taken.to_be_bytes()[..] } else { &[] };
             let entry = Arc::new(Entry::new(self.source.clone(), head, body, reuse));
             self.complete(&asked, &entry);

@@ -22,7 +22,7 @@ pub struct CachePolicy {
     /// A conditional request cannot join a batch, which saves more than a 304 does.
     pub(super) is_batched: bool,
     /// Mixed into every key, so that entries made under other settings are never found.
-    salt: Digest,
+    pub(super) salt: Digest,
     counts: [Arc<Counter>; CacheStatus::RESULTS.len()],
     pub(super) refreshes: Arc<Counter>,
     pub(super) calls: Arc<CallMeter>,
@@ -73,7 +73,7 @@ impl CachePolicy {
     }
 
     /// Says what the cache did, to the caller and in the metrics.
-    pub(super) fn report(&self, status: CacheStatus, mut outcome: Outcome) -> Outcome {
+    pub(super) fn report(&self, status: &CacheStatus, mut outcome: Outcome) -> Outcome {
         self.counts[status.result()].inc();
         if let Ok(response) = &mut outcome {
             status.add_to(response);

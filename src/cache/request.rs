@@ -6,7 +6,7 @@ use http::header::{
     IF_UNMODIFIED_SINCE, PRAGMA, RANGE,
 };
 
-use super::status::Forward;
+use super::status::{Forward, ForwardKind};
 use crate::http::directives::Directives;
 use crate::http::{Content, Request, coding, fields};
 
@@ -24,15 +24,16 @@ impl CacheRequest {
         if !request.is_shareable() {
             let is_get = matches!(*request.method(), Method::GET | Method::HEAD);
             let is_by_method = !is_get && *request.content() == Content::Unread;
-            return Err(if is_by_method { Forward::Method } else { Forward::Request });
+            let kind = if is_by_method { ForwardKind::Method } else { ForwardKind::Request };
+            return Err(Forward { kind, reason: request.reason() });
         }
         let headers = request.headers();
         let mut cache_request = Self::default();
         for name in headers.keys() {
             match *name {
-                IF_MATCH | IF_UNMODIFIED_SINCE => return Err(Forward::Request),
+                IF_MATCH | IF_UNMODIFIED_SINCE => return Err(Forward::ON_REQUEST),
                 ACCEPT_ENCODING if coding::refuses_identity(headers) => {
-                    return Err(Forward::Request);
+                    return Err(Forward::ON_REQUEST);
                 }
                 IF_NONE_MATCH | IF_MODIFIED_SINCE => cache_request.is_conditional = true,
                 RANGE => cache_request.has_range = request.method() == Method::GET,
@@ -48,7 +49,7 @@ impl CacheRequest {
             }
         }
         if cache_request.says(|said| said.no_store) {
-            return Err(Forward::Request);
+            return Err(Forward::ON_REQUEST);
         }
         Ok(cache_request)
     }

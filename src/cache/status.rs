@@ -2,11 +2,11 @@
 
 use http::HeaderValue;
 
-use crate::http::Response;
 use crate::http::fields::CACHE_STATUS;
 use crate::http::reuse::Stale;
+use crate::http::{Reason, Response, splits};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum CacheStatus {
     Hit,
     /// Given after its expiry, without waiting for the origin.
@@ -14,19 +14,26 @@ pub enum CacheStatus {
     /// Given after its expiry, because the origin failed with this status.
     Fallback(u16),
     /// Answered by another request's fetch.
-    Coalesced(Forward),
+    Coalesced(ForwardKind),
     Fetched(Forward, Fetched),
     /// Sent on, and its answer was not looked at.
     Bypassed(Forward),
 }
 
-/// Why a request went to the origin.
+/// Why a request went to the origin, in the standard's terms and in ours.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Forward {
+    pub kind: ForwardKind,
+    pub reason: Reason,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Forward {
+pub enum ForwardKind {
     Miss,
     Stale,
     Method,
     Request,
+    Bypass,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -40,7 +47,7 @@ impl CacheStatus {
     /// The values of the metric's `result` label.
     pub const RESULTS: [&str; 6] = ["hit", "stale", "coalesced", "revalidated", "miss", "bypass"];
 
-    pub fn result(self) -> usize {
+    pub fn result(&self) -> usize {
         match self {
             Self::Hit => 0,
             Self::StaleHit | Self::Fallback(_) => 1,
@@ -52,43 +59,79 @@ impl CacheStatus {
     }
 
     /// After any entries of caches nearer the origin.
-    pub fn add_to(self, response: &mut Response) {
+    pub fn add_to(&self, response: &mut Response) {
         if matches!(self, Self::StaleHit | Self::Fallback(_)) {
             response.extensions_mut().insert(Stale);
         }
-        let text = match self {
-            Self::Hit => {
-                response
-                    .headers_mut()
-                    .append(CACHE_STATUS, HeaderValue::from_static("nearside; hit"));
-                return;
-            }
-            Self::StaleHit => "hit; detail=stale".to_owned(),
-            Self::Fallback(status) => format!("fwd=stale; fwd-status={status}; detail=stale"),
-            Self::Coalesced(reason) => format!("fwd={}; collapsed", reason.name()),
-            Self::Bypassed(reason) => format!("fwd={}", reason.name()),
-            Self::Fetched(reason, Fetched { was_validated, is_stored }) => {
-                let validated = if was_validated { "; fwd-status=304" } else { "" };
-                format!(
-                    "fwd={}{validated}{}",
-                    reason.name(),
-                    if is_stored { "; stored" } else { "" }
-                )
-            }
-        };
-        if let Ok(value) = HeaderValue::try_from(format!("nearside; {text}")) {
+        let value = self.usual().map(HeaderValue::from_static).or_else(|| self.spelled());
+        if let Some(value) = value {
             response.headers_mut().append(CACHE_STATUS, value);
         }
+    }
+
+    /// These are on most answers, so they take no allocation.
+    fn usual(&self) -> Option<&'static str> {
+        match self {
+            Self::Hit => Some("nearside; hit"),
+            Self::Bypassed(Forward { kind: ForwardKind::Bypass, reason: Reason::NoRoute }) => {
+                Some("nearside; fwd=bypass; detail=no_route")
+            }
+            Self::Bypassed(Forward { kind: ForwardKind::Method, reason: Reason::Write }) => {
+                Some("nearside; fwd=method; detail=write")
+            }
+            _ => None,
+        }
+    }
+
+    fn spelled(&self) -> Option<HeaderValue> {
+        let text = match self {
+            Self::Hit => "hit".to_owned(),
+            Self::StaleHit => "hit; detail=stale".to_owned(),
+            Self::Fallback(status) => format!("fwd=stale; fwd-status={status}; detail=stale"),
+            Self::Coalesced(kind) => format!("fwd={}; collapsed", kind.name()),
+            Self::Bypassed(forward) => format!("fwd={}{}", forward.kind.name(), forward.detail()),
+            Self::Fetched(forward, Fetched { was_validated, is_stored }) => {
+                let validated = if *was_validated { "; fwd-status=304" } else { "" };
+                let stored = if *is_stored { "; stored" } else { "" };
+                format!("fwd={}{validated}{stored}{}", forward.kind.name(), forward.detail())
+            }
+        };
+        format!("nearside; {text}").try_into().ok()
     }
 }
 
 impl Forward {
+    pub const ON_REQUEST: Self = Self { kind: ForwardKind::Request, reason: Reason::Request };
+    pub const EXPIRED: Self = Self { kind: ForwardKind::Stale, reason: Reason::Expired };
+
+    /// For a request that the cache does not look at.
+    pub fn past(reason: Reason) -> Self {
+        let kind = if reason == Reason::Write { ForwardKind::Method } else { ForwardKind::Bypass };
+        Self { kind, reason }
+    }
+
+    /// Nothing where `fwd` says it all.
+    fn detail(&self) -> String {
+        match (self.kind, &self.reason) {
+            (ForwardKind::Miss, Reason::Cold)
+            | (ForwardKind::Stale, Reason::Expired)
+            | (ForwardKind::Request, Reason::Request) => String::new(),
+            // That would tell one caller what another has asked for.
+            (_, Reason::KeySplit(name)) if splits::is_credential(name) => String::new(),
+            (_, reason @ Reason::KeySplit(name)) => format!("; detail={}:{name}", reason.name()),
+            (_, reason) => format!("; detail={}", reason.name()),
+        }
+    }
+}
+
+impl ForwardKind {
     fn name(self) -> &'static str {
         match self {
             Self::Miss => "miss",
             Self::Stale => "stale",
             Self::Method => "method",
             Self::Request => "request",
+            Self::Bypass => "bypass",
         }
     }
 }

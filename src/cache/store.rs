@@ -92,6 +92,13 @@ impl Store {
         (key, found)
     }
 
+    pub fn varies_by(&self, key: Digest) -> Option<Arc<[HeaderName]>> {
+        match self.0.get(&key)? {
+            Slot::Varies { names, .. } => Some(names),
+            Slot::Entry(_) | Slot::Empty { .. } => None,
+        }
+    }
+
     pub fn insert(&self, key: Digest, request: &HeaderMap, entry: &Arc<Entry>) {
         let (Variant { names, values }, slot) = (&entry.variant, Slot::Entry(Arc::clone(entry)));
         if names.is_empty() {

@@ -22,9 +22,12 @@ pub struct DemoCommand {
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
-    /// How long each of the six runs is measured
+    /// How long each of the twelve runs is measured
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=30))]
     seconds: u64,
+    /// The CPU that a lookup takes in the mixed traffic, in microseconds
+    #[arg(long, value_name = "N", default_value_t = 500, value_parser = clap::value_parser!(u64).range(..=2000))]
+    lookup_micros: u64,
     /// Send the sidecars' traces to this collector, over OTLP
     #[arg(long, value_name = "URL")]
     otlp: Option<Url>,
@@ -68,7 +71,9 @@ impl DemoCommand {
             self.show(&serving)?;
             return std::future::pending().await;
         }
-        let report = demo::measure(Duration::from_secs(self.seconds), self.otlp.as_ref()).await?;
+        let cost = Duration::from_micros(self.lookup_micros);
+        let report =
+            demo::measure(Duration::from_secs(self.seconds), cost, self.otlp.as_ref()).await?;
         self.show(&report)?;
         Ok(if report.lost_nothing() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }

@@ -62,6 +62,12 @@ fn without_effect<F: Fn(Share) -> bool>(
             "has no effect without `cache` or `propagate`",
         ),
         (
+            route.graphql.as_ref().is_some_and(|own| own.ignore_no_store)
+                && !route.shares_safe_bodies(),
+            "ignore_no_store",
+            "has no effect without `cache.ttl` or `propagate`",
+        ),
+        (
             leaves_posts && route.shares_answers(),
             "read_only",
             "shares no POST; to share them, give them a route that matches nothing but POST",

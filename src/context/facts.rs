@@ -14,15 +14,13 @@ use super::fact::{Fact, millis, wall_time};
 use super::marks::WriteStamp;
 use crate::config;
 use crate::http::fields::{self, CACHE_STATUS};
-use crate::http::reuse::{self, ReuseMode};
+use crate::http::reuse::{self, MAX_FACT_BYTES, ReuseMode};
 use crate::http::{
-    Body, Fingerprint, Key, Outcome, Problem, Remedy, Request, Response, Sharing, Stage,
+    Body, Fingerprint, Key, Outcome, Problem, Reason, Remedy, Request, Response, Sharing, Stage,
     StoredResponse, Variant,
 };
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
-/// A larger answer would not fit in a scope beside its sealed form.
-const MAX_ANSWER_BYTES: usize = 24 << 10;
 /// A body that takes longer is a stream, which must not be held back.
 const COLLECT_FOR: Duration = Duration::from_millis(50);
 
@@ -88,8 +86,12 @@ impl CallScope {
     ) -> Outcome {
         let key = policy.sharing.key(&request);
         let Some(decision) = self.decide(policy, key, &request) else {
+            if request.is_shareable() {
+                request.explain(Reason::Request);
+            }
             return next.send(request).await;
         };
+        request.explain(why_unknown(&request));
         let mut response = match (decision, request.route().is_observed()) {
             (FactDecision::Hit(response), false) => {
                 policy.hits.inc();
@@ -187,6 +189,16 @@ impl CallScope {
     }
 }
 
+/// Why no fact answers a lookup, if none does.
+fn why_unknown(request: &Request) -> Reason {
+    match request.hints() {
+        _ if ReuseMode::of(request) == ReuseMode::Anew => Reason::Request,
+        hints if hints.follows_write => Reason::FollowsWrite,
+        hints if hints.has_scope_token => Reason::NoFact,
+        _ => Reason::NoContext,
+    }
+}
+
 /// The response as a stored one, if it can be a fact. The response stays good for its own caller.
 async fn whole_answer(
     key: Key,
@@ -202,14 +214,14 @@ async fn whole_answer(
     }
     let (answer, variant) = if let Body::Stored(stored) = response.body() {
         let Some(variant) = reuse::variant(key, asked, &stored.headers()) else { return Ok(None) };
-        (Some(Arc::clone(stored)).filter(|stored| stored.size() <= MAX_ANSWER_BYTES), variant)
+        (Some(Arc::clone(stored)).filter(|stored| stored.size() <= MAX_FACT_BYTES), variant)
     } else {
         let Some(variant) = reuse::variant(key, asked, response.headers()) else { return Ok(None) };
         // The status headers describe this one call, so they are not stored.
         let statuses: Vec<_> = response.headers().get_all(CACHE_STATUS).iter().cloned().collect();
         fields::set(response.headers_mut(), CACHE_STATUS, None);
         let stored =
-            Box::pin(StoredResponse::collect(response, MAX_ANSWER_BYTES, COLLECT_FOR)).await?;
+            Box::pin(StoredResponse::collect(response, MAX_FACT_BYTES, COLLECT_FOR)).await?;
         response.headers_mut().extend(statuses.into_iter().map(|status| (CACHE_STATUS, status)));
         (stored.map(Arc::new), variant)
     };

@@ -11,14 +11,18 @@ use super::marks::WriteMarks;
 use super::seal::{EntryError, Keyring};
 use super::state::{ScopeState, SealedFact};
 use crate::config;
+use crate::http::coding;
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
 use crate::telemetry::{Counter, METRICS};
 
 /// The first byte of an entry's plain text.
 const MARKS: u8 = b'M';
 const FACT: u8 = b'F';
+/// A fact in zlib's format. A sidecar that does not know it ignores the entry.
+const PACKED_FACT: u8 = b'Z';
 /// Bounds the work that one message can ask for.
 const MAX_ENTRIES_READ: usize = 256;
+const MAX_BYTES_READ: usize = 512 << 10;
 
 pub struct Codec {
     keyring: Keyring,
@@ -54,14 +58,19 @@ impl Codec {
         let now = wall_time();
         let mut has_marks = false;
         let mut facts: SmallVec<[SealedFact; 2]> = SmallVec::new();
+        let mut size = 0;
         for sealed in fields::members(headers, &NEARSIDE_CONTEXT).take(MAX_ENTRIES_READ) {
+            if size > MAX_BYTES_READ {
+                break;
+            }
             match self.open(sealed, now) {
                 Ok(HeaderEntry::Marks(marks)) => {
                     state.marks.merge(&marks);
                     has_marks = true;
                 }
                 Ok(HeaderEntry::Fact(fact)) => {
-                    facts.push(SealedFact { fact, sealed: Bytes::copy_from_slice(sealed) });
+                    size += fact.answer.size();
+                    facts.push(SealedFact { fact, sealed: Some(Bytes::copy_from_slice(sealed)) });
                 }
                 Err(error) => _ = self.ignored[error as usize].inc(),
             }
@@ -77,7 +86,8 @@ impl Codec {
     pub fn write(&self, state: &ScopeState, counts_left_out: bool) -> Option<HeaderValue> {
         let mut header = self.seal_marks(&state.marks)?.to_vec();
         for SealedFact { sealed, .. } in state.current(wall_time()) {
-            if header.len() + 1 + sealed.len() <= self.max_bytes {
+            let room = self.max_bytes.saturating_sub(header.len());
+            if let Some(sealed) = sealed.as_ref().filter(|sealed| sealed.len() < room) {
                 header.push(b',');
                 header.extend_from_slice(sealed);
             } else if counts_left_out {
@@ -96,7 +106,13 @@ impl Codec {
         let mut plain = Vec::with_capacity(128 + fact.answer.size());
         plain.push(FACT);
         fact.encode(&mut plain)?;
-        Some(SealedFact { sealed: self.keyring.seal(&plain)?, fact })
+        let room = self.max_bytes.saturating_sub(self.no_marks.as_ref()?.len());
+        let fitting = |plain: &[u8]| {
+            (plain.len() < room).then(|| self.keyring.seal(plain))?.filter(|own| own.len() < room)
+        };
+        // Only when it must be, since that costs CPU, and an older sidecar cannot read it.
+        let packed = || fitting(&[&[PACKED_FACT], &coding::deflate(&plain[1..])?[..]].concat());
+        Some(SealedFact { sealed: fitting(&plain).or_else(packed), fact })
     }
 
     fn seal_marks(&self, marks: &WriteMarks) -> Option<Bytes> {
@@ -110,15 +126,17 @@ impl Codec {
 
     fn open(&self, sealed: &[u8], now: WallTime) -> Result<HeaderEntry, EntryError> {
         let plain = self.keyring.open(sealed)?;
+        let live = |encoded: Option<Bytes>| match encoded.and_then(Fact::decode) {
+            Some(fact) if fact.is_live(now) => Ok(HeaderEntry::Fact(fact)),
+            Some(_) => Err(EntryError::Expired),
+            None => Err(EntryError::Malformed),
+        };
         match plain.first() {
             Some(&MARKS) => {
                 WriteMarks::decode(&plain[1..]).map(HeaderEntry::Marks).ok_or(EntryError::Malformed)
             }
-            Some(&FACT) => match Fact::decode(plain.slice(1..)) {
-                Some(fact) if fact.is_live(now) => Ok(HeaderEntry::Fact(fact)),
-                Some(_) => Err(EntryError::Expired),
-                None => Err(EntryError::Malformed),
-            },
+            Some(&FACT) => live(Some(plain.slice(1..))),
+            Some(&PACKED_FACT) => live(coding::decode(b"deflate", &plain[1..]).map(Bytes::from)),
             _ => Err(EntryError::UnknownVersion),
         }
     }

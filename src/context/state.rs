@@ -20,8 +20,9 @@ pub struct ScopeState {
 
 pub struct SealedFact {
     pub fact: Fact,
-    /// As it is sent on. Never sealed again, so no hop can change what it says.
-    pub sealed: Bytes,
+    /// As it is sent on. Never sealed again, so no hop can change what it says. Absent if it is
+    /// too large for the header, and so serves only this pod.
+    pub sealed: Option<Bytes>,
 }
 
 impl ScopeState {
@@ -69,7 +70,7 @@ impl ScopeState {
 
 impl SealedFact {
     fn size(&self) -> usize {
-        self.sealed.len() + self.fact.answer.size()
+        self.sealed.as_ref().map_or(0, Bytes::len) + self.fact.answer.size()
     }
 }
 
@@ -97,7 +98,7 @@ mod tests {
             variant: Variant::of(&HeaderMap::new(), &HeaderMap::new()).unwrap(),
             answer: Arc::new(answer),
         };
-        SealedFact { fact, sealed: Bytes::new() }
+        SealedFact { fact, sealed: None }
     }
 
     fn born(state: &ScopeState, key: u8, now: WallTime) -> Option<WallTime> {

@@ -1,6 +1,8 @@
 //! What the demo's services know, and so what a right answer is.
 
 pub const CUSTOMERS: usize = 10;
+/// In the mixed traffic.
+pub const MANY_CUSTOMERS: usize = 10_000;
 pub const USERS: usize = 40;
 pub const TEAM: std::ops::Range<usize> = 1000..1050;
 /// The services that each look up the customer again.
@@ -10,9 +12,10 @@ pub fn user(id: &str) -> String {
     serde_json::json!({ "id": id, "name": format!("User {id}"), "locale": "en" }).to_string()
 }
 
-pub fn customer(id: &str) -> String {
+/// Each write raises its version by one.
+pub fn customer(id: &str, version: u64) -> String {
     let features = ["deals", "contacts", "activities", "reports", "automation"];
-    serde_json::json!({ "id": id, "name": format!("Customer {id}"), "plan": "pro", "features": features })
+    serde_json::json!({ "id": id, "version": version, "name": format!("Customer {id}"), "plan": "pro", "features": features })
         .to_string()
 }
 
@@ -29,6 +32,13 @@ pub fn list(items: &[String]) -> String {
 }
 
 pub fn right_dashboard(customer_id: &str, user_id: &str) -> String {
-    let customer = customer(customer_id);
-    dashboard(&user(user_id), &customer, &MIDDLE.map(|service| section(service, &customer)))
+    dashboard_of_versions(customer_id, user_id, [0; 4])
+}
+
+/// A dashboard shows its customer four times, and a write may come between the lookups.
+pub fn dashboard_of_versions(customer_id: &str, user_id: &str, versions: [u64; 4]) -> String {
+    let [own, rest @ ..] = versions.map(|version| customer(customer_id, version));
+    let sections: Vec<_> =
+        MIDDLE.iter().zip(&rest).map(|(service, own)| section(service, own)).collect();
+    dashboard(&user(user_id), &own, &sections)
 }

@@ -88,21 +88,28 @@ pub async fn measure(system: &System, duration: Duration) -> Result<LoadFigures,
     drive(&client, system.entrance, Instant::now(), data::USERS.div_ceil(CONNECTIONS)).await?;
 
     let (calls_before, began) = (system.inside_calls(), Instant::now());
-    let mut latencies = drive(&client, system.entrance, began + duration, 1).await?;
+    let latencies = drive(&client, system.entrance, began + duration, 1).await?;
     let seconds = began.elapsed().as_secs_f64();
-    let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
     let (requests, calls) =
         (narrow(latencies.len() as u64), narrow(system.inside_calls() - calls_before));
-    latencies.sort_unstable();
-    let percentile =
-        |of_100: usize| latencies[(latencies.len() - 1) * of_100 / 100].as_secs_f64() * 1e3;
+    let [p50_ms, p99_ms] = percentiles(latencies);
     Ok(LoadFigures {
         requests,
         inside_calls_per_request: f64::from(calls) / f64::from(requests),
         requests_per_second: f64::from(requests) / seconds,
-        p50_ms: percentile(50),
-        p99_ms: percentile(99),
+        p50_ms,
+        p99_ms,
     })
+}
+
+pub fn narrow(count: u64) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
+/// The 50th and the 99th, in milliseconds.
+pub fn percentiles(mut latencies: Vec<Duration>) -> [f64; 2] {
+    latencies.sort_unstable();
+    [50, 99].map(|of_100| latencies[(latencies.len() - 1) * of_100 / 100].as_secs_f64() * 1e3)
 }
 
 /// Each connection asks for dashboards, one after another, until `end` and `at_least` times.

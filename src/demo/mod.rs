@@ -1,20 +1,26 @@
 //! A small system on loopback, with real sidecars, measured with and without them.
 
-mod apps;
+mod app;
 mod child;
 mod client;
+mod cpu;
+mod crm;
 mod data;
 mod events;
 mod load;
+mod mixed;
 mod progress;
 mod report;
 mod scenes;
+mod shop;
 mod system;
+mod visits;
 
 use std::time::Duration;
 
-use self::apps::SimulatedCapacity;
-pub use self::apps::serve_alone;
+use self::crm::SimulatedCapacity;
+pub use self::crm::serve_alone;
+use self::mixed::{DASHBOARDS, HOME_PAGES, MixedScene};
 use self::progress::Progress;
 use self::report::DemoRun;
 pub use self::report::{DemoReport, Serving};
@@ -34,10 +40,18 @@ pub enum DemoError {
 
 const CAPACITIES: [SimulatedCapacity; 2] = [SimulatedCapacity::Limited, SimulatedCapacity::Free];
 const MESHES: [MeshSetup; 3] = [MeshSetup::None, MeshSetup::Context, MeshSetup::ContextAndCache];
+const MIXED_MESHES: [MeshSetup; 4] =
+    [MeshSetup::None, MeshSetup::Context, MeshSetup::ContextAndCache, MeshSetup::TwoReplicas];
+const SHOP_MESHES: [MeshSetup; 2] = [MeshSetup::None, MeshSetup::Cache];
 
-/// Each of the six runs is measured for `duration`.
-pub async fn measure(duration: Duration, otlp: Option<&Url>) -> Result<DemoReport, DemoError> {
-    let progress = Progress::new(CAPACITIES.len() * MESHES.len() + 4);
+/// Each run is measured for `duration`. In the mixed traffic, a lookup takes `cost` of CPU.
+pub async fn measure(
+    duration: Duration,
+    cost: Duration,
+    otlp: Option<&Url>,
+) -> Result<DemoReport, DemoError> {
+    let progress =
+        Progress::new(CAPACITIES.len() * MESHES.len() + MIXED_MESHES.len() + SHOP_MESHES.len() + 4);
     let mut runs = Vec::new();
     for capacity in CAPACITIES {
         for mesh in MESHES {
@@ -46,6 +60,23 @@ pub async fn measure(duration: Duration, otlp: Option<&Url>) -> Result<DemoRepor
             runs.push(DemoRun { capacity, mesh, figures: load::measure(&system, duration).await? });
         }
     }
+    let (mut dashboards, mut home_pages) = (Vec::new(), Vec::new());
+    for mesh in MIXED_MESHES {
+        let capacity = SimulatedCapacity::Computed(cost);
+        progress.step(format!("{}, {}", mesh.name(), capacity.name()));
+        dashboards.push(
+            mixed::measure(&System::start(mesh, capacity, None)?, &DASHBOARDS, duration).await?,
+        );
+    }
+    for mesh in SHOP_MESHES {
+        progress.step(format!("{}, a shop on gRPC", mesh.name()));
+        home_pages
+            .push(mixed::measure(&System::start_shop(mesh, cost)?, &HOME_PAGES, duration).await?);
+    }
+    let scenes = [
+        MixedScene::new(&DASHBOARDS, cost, dashboards),
+        MixedScene::new(&HOME_PAGES, cost, home_pages),
+    ];
     // Apart from the runs, so that tracing does not change their figures.
     let system = System::start(MeshSetup::ContextAndCache, SimulatedCapacity::Limited, otlp)?;
     if otlp.is_some() {
@@ -59,7 +90,7 @@ pub async fn measure(duration: Duration, otlp: Option<&Url>) -> Result<DemoRepor
     let events = events::flood(&system).await?;
     progress.step("a drain under load".to_owned());
     let drain = scenes::drain(&system).await?;
-    Ok(DemoReport::new(runs, batching, flood, events, drain))
+    Ok(DemoReport::new(runs, scenes, batching, flood, events, drain))
 }
 
 /// Starts the system with everything on, or only observing. It runs until the result is dropped.

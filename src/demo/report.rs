@@ -7,12 +7,15 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::SERVICES;
-use super::apps::{LOOKUPS_A_SECOND, SimulatedCapacity};
 use super::child::Sidecar;
+use super::crm::{LOOKUPS_A_SECOND, SimulatedCapacity};
+use super::data::{CUSTOMERS, MANY_CUSTOMERS};
 use super::events::{self, EventsScene};
 use super::load::{CONNECTIONS, LoadFigures};
+use super::mixed::{MixedRun, MixedScene};
 use super::scenes::{Batching, DrainScene, Flood, LIMIT};
 use super::system::{MeshSetup, System};
+use super::visits::WRITES_PERCENT;
 
 const PICTURE: &str = "\
 One outside request to `api` makes eight inside calls:
@@ -29,6 +32,8 @@ pub struct DemoReport {
     lookups_a_second_when_limited: u32,
     connections: usize,
     runs: Vec<DemoRun>,
+    mixed: MixedScene,
+    grpc: MixedScene,
     batching: Batching,
     flood: Flood,
     events: EventsScene,
@@ -46,6 +51,7 @@ pub struct DemoRun {
 impl DemoReport {
     pub fn new(
         runs: Vec<DemoRun>,
+        [mixed, grpc]: [MixedScene; 2],
         batching: Batching,
         flood: Flood,
         events: EventsScene,
@@ -56,6 +62,8 @@ impl DemoReport {
             lookups_a_second_when_limited,
             connections: CONNECTIONS,
             runs,
+            mixed,
+            grpc,
             batching,
             flood,
             events,
@@ -71,14 +79,26 @@ impl DemoReport {
 impl fmt::Display for DemoReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{PICTURE}")?;
+        writeln!(f, "THE BEST CASE: {CUSTOMERS} customers, no writes, and warm caches.\n")?;
         for runs in self.runs.chunk_by(|a, b| a.capacity == b.capacity) {
             write_table(f, runs)?;
         }
-        let checked: u32 = self.runs.iter().map(|run| run.figures.requests).sum();
         writeln!(
             f,
-            "Calls are counted at the services. All {checked} answers were checked and right."
+            "MIXED TRAFFIC: {MANY_CUSTOMERS} customers, a few of them busy, {WRITES_PERCENT}% writes, and cold caches.\n\
+             Each lookup takes {} µs of real CPU. The CPU below is that of all services and sidecars,\n\
+             and the mesh saves some where a lookup takes more than the break-even.\n",
+            self.mixed.lookup_micros
         )?;
+        write_mixed(f, "The same system", &self.mixed)?;
+        writeln!(
+            f,
+            "Without Redis, a replica does not hear of another's writes, and serves what it has.\n"
+        )?;
+        write_mixed(f, "A shop on gRPC, whose home page makes 13 calls", &self.grpc)?;
+        let mixed = self.mixed.runs.iter().chain(&self.grpc.runs).map(|run| run.requests);
+        let checked: u32 = self.runs.iter().map(|run| run.figures.requests).chain(mixed).sum();
+        writeln!(f, "Calls are counted at the services. All {checked} answers were checked.")?;
         writeln!(
             f,
             "The services, their sidecars and {CONNECTIONS} callers all share this machine."
@@ -124,7 +144,7 @@ fn write_table(f: &mut fmt::Formatter<'_>, runs: &[DemoRun]) -> fmt::Result {
             f,
             "When `users` and `customers` each serve {LOOKUPS_A_SECOND} lookups a second, as with a database:"
         )?,
-        SimulatedCapacity::Free => {
+        SimulatedCapacity::Free | SimulatedCapacity::Computed(_) => {
             writeln!(f, "When lookups cost nothing, so that sidecars can only add work:")?;
         }
     }
@@ -146,6 +166,25 @@ fn write_table(f: &mut fmt::Formatter<'_>, runs: &[DemoRun]) -> fmt::Result {
             f,
             "    {:16}{calls:>12.2}{rate:>12.0}{gain:>9}{p50_ms:>9.1}{p99_ms:>9.1}",
             mesh.name()
+        )?;
+    }
+    writeln!(f)
+}
+
+fn write_mixed(f: &mut fmt::Formatter<'_>, title: &str, scene: &MixedScene) -> fmt::Result {
+    writeln!(f, "{title}, at {} requests a second:\n", scene.requests_a_second)?;
+    let [calls, p50, p99, stale, cpu, even] =
+        ["inside calls", "p50 ms", "p99 ms", "stale", "CPU ms", "break-even"];
+    writeln!(f, "{:21}{calls:>12}{p50:>8}{p99:>8}{stale:>8}{cpu:>8}{even:>12}", "")?;
+    for run in &scene.runs {
+        let MixedRun { inside_calls_per_request: calls, p50_ms, p99_ms, .. } = run;
+        let stale = format!("{:.1}%", 100.0 * f64::from(run.stale) / f64::from(run.requests));
+        let cpu = run.cpu_ms_per_request.map_or("-".to_owned(), |ms| format!("{ms:.2}"));
+        let even = run.break_even_micros.map_or("-".to_owned(), |micros| format!("{micros:.0} µs"));
+        writeln!(
+            f,
+            "    {:17}{calls:>12.2}{p50_ms:>8.1}{p99_ms:>8.1}{stale:>8}{cpu:>8}{even:>12}",
+            run.mesh.name()
         )?;
     }
     writeln!(f)

@@ -67,7 +67,7 @@ pub async fn batching(system: &System) -> Result<Batching, DemoError> {
 
 pub fn limited_sidecar(system: &System) -> Result<Sidecar, DemoError> {
     let limit = format!("limits: [{{ name: customer, per: [customer], rate: {LIMIT} }}]");
-    Sidecar::start(system.directory.path(), "limited", system.customers, &limit, "")
+    Sidecar::start(system.directory.path(), "limited", system.customers(), &limit, "")
 }
 
 pub async fn flood(system: &System) -> Result<Flood, DemoError> {
@@ -84,7 +84,7 @@ pub async fn flood(system: &System) -> Result<Flood, DemoError> {
                             .await?;
                     let is_refused = reply.status == StatusCode::TOO_MANY_REQUESTS;
                     if !is_refused {
-                        reply.check(&data::customer(name))?;
+                        reply.check(&data::customer(name, 0))?;
                     }
                     refusals.push(is_refused);
                     if let Some(pause) = pause {
@@ -106,7 +106,7 @@ pub async fn flood(system: &System) -> Result<Flood, DemoError> {
 /// Two sidecars take POSTs, which nothing retries, from callers who follow `/readyz`. One leaves.
 pub async fn drain(system: &System) -> Result<DrainScene, DemoError> {
     const BEFORE_AND_AFTER: Duration = Duration::from_millis(300);
-    let start = |name| Sidecar::start(system.directory.path(), name, system.customers, "", "");
+    let start = |name| Sidecar::start(system.directory.path(), name, system.customers(), "", "");
     let (staying, leaving) = (start("staying")?, start("leaving")?);
     let (entrances, admin) = ([staying.inbound, leaving.inbound], leaving.admin);
     let (client, ready, is_over) = (client(), Rc::new(Cell::new(2)), Rc::new(Cell::new(false)));

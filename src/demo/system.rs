@@ -1,20 +1,25 @@
-//! The six services, and their sidecars.
+//! The demo's services, and their sidecars.
 
+use std::cell::RefCell;
 use std::fmt::Write;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use serde::Serialize;
 use tempfile::TempDir;
 
 use super::DemoError;
-use super::apps::{DemoApp, Routes, SimulatedCapacity};
+use super::app::{DemoApp, ServiceCounts};
 use super::child::Sidecar;
+use super::crm::{DemoService, Routes, SimulatedCapacity};
+use super::shop::{self, ShopBackend, ShopFrontend};
 use crate::config::Url;
 
 /// Each calls only those before it, so each can be told where they are.
 pub const SERVICES: [&str; 6] = ["customers", "users", "deals", "contacts", "activities", "api"];
+const SECOND_API: &str = "api-2";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,6 +29,9 @@ pub enum MeshSetup {
     Observing,
     Context,
     ContextAndCache,
+    /// The same with two replicas of `api`, neither of which hears of the other's writes.
+    TwoReplicas,
+    Cache,
 }
 
 impl MeshSetup {
@@ -33,11 +41,13 @@ impl MeshSetup {
             Self::Observing => "observing",
             Self::Context => "context",
             Self::ContextAndCache => "context + cache",
+            Self::TwoReplicas => "... on 2 replicas",
+            Self::Cache => "cache",
         }
     }
 
     /// What the config says of a service, besides where it is.
-    fn policy(self, service: &str) -> String {
+    fn policy(self, service: &str, capacity: SimulatedCapacity) -> String {
         const CACHE: &str = "\n        cache: { ttl: 1m }";
         const BATCH: &str = "
         batch:
@@ -48,9 +58,13 @@ impl MeshSetup {
         let propagate = "\n        propagate: { ttl: 10s }";
         match (service, self) {
             (_, Self::Observing) => String::new(),
-            ("customers", Self::ContextAndCache) => route + propagate + CACHE,
+            ("customers", Self::ContextAndCache | Self::TwoReplicas) => route + propagate + CACHE,
             ("customers", _) => route + propagate,
-            ("users", Self::ContextAndCache) => route + CACHE + BATCH,
+            ("users", Self::ContextAndCache | Self::TwoReplicas) => match capacity {
+                // The mixed traffic has no bursts to merge.
+                SimulatedCapacity::Computed(_) => route + CACHE,
+                SimulatedCapacity::Limited | SimulatedCapacity::Free => route + CACHE + BATCH,
+            },
             ("users", _) => route,
             _ => format!("send_context: true\n    routes: [{{ match: GET /{service} }}]"),
         }
@@ -68,11 +82,11 @@ fn inbound_routes(service: &str) -> String {
 pub struct System {
     /// Where outside requests come in.
     pub entrance: SocketAddr,
-    /// The `customers` app itself, for scenes that put sidecars of their own in front of it.
-    pub customers: SocketAddr,
+    pub second_entrance: Option<SocketAddr>,
+    pub mesh: MeshSetup,
     pub sidecars: Vec<Sidecar>,
-    inside_calls: Arc<AtomicU64>,
-    _apps: Vec<DemoApp>,
+    pub counts: Arc<ServiceCounts>,
+    apps: Vec<DemoApp>,
     pub directory: TempDir,
 }
 
@@ -82,11 +96,11 @@ impl System {
         capacity: SimulatedCapacity,
         otlp: Option<&Url>,
     ) -> Result<Self, DemoError> {
-        let directory = tempfile::Builder::new().prefix("nearside-demo-").tempdir()?;
+        let directory = new_directory()?;
         let key = blake3::Hash::from(rand::random::<[u8; 32]>());
         std::fs::write(directory.path().join("mesh.key"), key.to_hex().as_bytes())?;
 
-        let inside_calls = Arc::<AtomicU64>::default();
+        let counts = Arc::<ServiceCounts>::default();
         let (mut apps, mut sidecars, mut entrances) = (Vec::new(), Vec::new(), Routes::new());
         let traces = |url: &Url| {
             let endpoint = serde_json::json!(url.uri.to_string());
@@ -97,15 +111,21 @@ impl System {
             config += "mode: observe\n";
         }
         config += "\ncontext:\n  keys: [{ file: mesh.key }]\n\nservices:\n";
-        for name in SERVICES {
-            let app = DemoApp::start(name, capacity, Arc::clone(&inside_calls))?;
+        for name in
+            SERVICES.into_iter().chain((mesh == MeshSetup::TwoReplicas).then_some(SECOND_API))
+        {
+            let role = if name == SECOND_API { "api" } else { name };
+            let (counts, own_routes) = (Arc::clone(&counts), Arc::<OnceLock<Routes>>::default());
+            let shared = Some(Arc::clone(&own_routes));
+            let app =
+                DemoApp::start(name, move || DemoService::new(role, capacity, counts, shared))?;
             let (mut entrance, mut routes) = (app.address, entrances.clone());
             if mesh != MeshSetup::None {
                 let sidecar = Sidecar::start(
                     directory.path(),
                     name,
                     app.address,
-                    &inbound_routes(name),
+                    &inbound_routes(role),
                     &config,
                 )?;
                 entrance = sidecar.inbound;
@@ -116,18 +136,60 @@ impl System {
             let _ = writeln!(
                 config,
                 "  {name}:\n    endpoints: [{entrance}]\n    {}",
-                mesh.policy(name)
+                mesh.policy(name, capacity)
             );
-            app.routes.get_or_init(|| routes);
+            own_routes.get_or_init(|| routes);
             entrances.insert(name, entrance);
             apps.push(app);
         }
-        let (entrance, customers) = (entrances["api"], apps[0].address);
-        Ok(Self { entrance, customers, sidecars, inside_calls, _apps: apps, directory })
+        let (entrance, second_entrance) = (entrances["api"], entrances.get(SECOND_API).copied());
+        Ok(Self { entrance, second_entrance, mesh, sidecars, counts, apps, directory })
     }
 
-    /// Requests that have reached a service other than `api`, as those services count them.
-    pub fn inside_calls(&self) -> u64 {
-        self.inside_calls.load(Ordering::Relaxed)
+    /// The gRPC shop: a frontend and one backend, each with a sidecar unless there is no mesh.
+    pub fn start_shop(mesh: MeshSetup, cost: Duration) -> Result<Self, DemoError> {
+        let (directory, counts, mut sidecars) =
+            (new_directory()?, Arc::<ServiceCounts>::default(), Vec::new());
+        let own = Arc::clone(&counts);
+        let backend = DemoApp::start("shop", move || ShopBackend {
+            cost,
+            counts: own,
+            carts: RefCell::default(),
+        })?;
+        // The frontend learns where to call once its sidecar, which needs its port, has started.
+        let (tell, told) = std::sync::mpsc::channel();
+        let direct = backend.address;
+        let frontend =
+            DemoApp::start("frontend", move || ShopFrontend::new(told.recv().unwrap_or(direct)))?;
+        let mut entrance = frontend.address;
+        if mesh != MeshSetup::None {
+            let provider = Sidecar::start(directory.path(), "shop", backend.address, "", "")?;
+            let services = format!(
+                "services:\n  shop:\n    endpoints: [{}]\n    {}",
+                provider.inbound,
+                shop::ROUTES
+            );
+            let consumer =
+                Sidecar::start(directory.path(), "frontend", frontend.address, "", &services)?;
+            tell.send(consumer.outbound).map_err(|error| DemoError::Failed(error.to_string()))?;
+            entrance = consumer.inbound;
+            sidecars.extend([provider, consumer]);
+        }
+        let apps = vec![backend, frontend];
+        Ok(Self { entrance, second_entrance: None, mesh, sidecars, counts, apps, directory })
     }
+
+    /// The `customers` app itself, for scenes that put sidecars of their own in front of it.
+    pub fn customers(&self) -> SocketAddr {
+        self.apps[0].address
+    }
+
+    /// Requests that have reached a service behind the first, as those services count them.
+    pub fn inside_calls(&self) -> u64 {
+        self.counts.inside_calls.load(Ordering::Relaxed)
+    }
+}
+
+fn new_directory() -> std::io::Result<TempDir> {
+    tempfile::Builder::new().prefix("nearside-demo-").tempdir()
 }

@@ -31,6 +31,13 @@ pub fn refuses_identity(request: &HeaderMap) -> bool {
     verdict(request, b"identity") == Some(false)
 }
 
+/// As the coding `deflate`.
+pub fn deflate(body: &[u8]) -> Option<Vec<u8>> {
+    let mut packed = Vec::new();
+    let mut encoder = flate2::read::ZlibEncoder::new(body, flate2::Compression::default());
+    encoder.read_to_end(&mut packed).ok().map(|_| packed)
+}
+
 /// `None` for an unknown coding, or a body that is broken or grows too large.
 pub fn decode(coding: &[u8], body: &[u8]) -> Option<Vec<u8>> {
     let reader: Box<dyn Read> = match &*coding.to_ascii_lowercase() {

@@ -21,7 +21,7 @@ impl Fingerprint {
         Some(Self::of_whole(stored.status, &stored.headers(), &stored.body))
     }
 
-    fn of_whole(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
+    pub fn of_whole(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
         let message =
             (Dialect::of(headers) == Dialect::Grpc).then(|| GrpcMessage::decoded(body, headers));
         let digest = message.flatten().map(|message| protobuf::digest(&message).to_be_bytes());

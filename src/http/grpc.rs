@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use h2::Reason;
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tokio::time::Instant;
@@ -141,6 +142,14 @@ impl<'a> GrpcMessage<'a> {
         }
         coding::decode(headers.get(ENCODING)?.as_bytes(), message.bytes).map(Cow::Owned)
     }
+}
+
+/// gRPC-Web and Connect's streams put their errors in the body of a 200, like an answer.
+pub fn is_enveloped(request: &HeaderMap) -> bool {
+    let kind = request.get(CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
+    kind.is_some_and(|kind| {
+        kind.starts_with(b"application/grpc") || kind.starts_with(b"application/connect+")
+    })
 }
 
 /// A body of one uncompressed message.

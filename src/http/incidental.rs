@@ -7,7 +7,7 @@ use crate::route::Wildcard;
 
 /// Ids and timings that differ with every request.
 #[rustfmt::skip]
-pub fn is_incidental(name: &str) -> bool {
+fn is_incidental(name: &str) -> bool {
     matches!(
         name,
         // HTTP's own, which the cache acts on or which end at this hop.
@@ -39,7 +39,7 @@ pub fn is_incidental(name: &str) -> bool {
 }
 
 /// What a route leaves out besides: its `ignore_headers` and `ignore_cookies`.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Ignored {
     pub headers: Vec<Wildcard>,
     pub cookies: Vec<Wildcard>,

@@ -1,5 +1,6 @@
 //! The one answer to "may these two requests share a response?"
 
+use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 
 use http::header::{
@@ -11,9 +12,10 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
 use super::incidental::Ignored;
-use super::{Content, Request, coding, fields, grpc};
+use super::splits::KeyParts;
+use super::{Caller, Content, Request, coding, fields, grpc};
 use crate::config::{self, Share};
-use crate::route::Address;
+use crate::route::{Address, Wildcard};
 
 /// Requests with equal keys may share an answer, if they also agree on its `Variant`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +23,8 @@ pub struct Key {
     pub digest: Digest,
     /// Whether the audience is a single user, as `Cache-Control: private` demands.
     pub is_private: bool,
+    /// The route's `graphql.ignore_no_store`.
+    pub ignores_no_store: bool,
 }
 
 /// The server that a request's path and query are asked of.
@@ -32,11 +36,12 @@ pub struct Origin<'a> {
 }
 
 /// A route's rule for who is in an answer's audience.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Sharing {
     share: Share,
     key_headers: Vec<HeaderName>,
     ignored: Ignored,
+    ignores_no_store: bool,
 }
 
 impl Sharing {
@@ -48,55 +53,126 @@ impl Sharing {
                 headers: route.ignore_headers.to_vec(),
                 cookies: route.ignore_cookies.to_vec(),
             },
+            ignores_no_store: route.graphql.as_ref().is_some_and(|own| own.ignore_no_store),
         }
     }
 
+    /// As it would be with these in `ignore_cookies` too.
+    pub fn ignoring(&self, cookies: impl Iterator<Item = Wildcard>) -> Self {
+        let mut wider = self.clone();
+        wider.ignored.cookies.extend(cookies);
+        wider
+    }
+
+    /// What tells this request from others for the same thing. `vary` is the answers' `Variant`.
+    pub fn parts(
+        &self,
+        request: &Request,
+        vary: &[HeaderName],
+        digest: impl Fn(&str, &[u8]) -> u64 + Copy,
+    ) -> KeyParts {
+        let (mut parts, headers) = (KeyParts::default(), request.headers());
+        let is_exact = matches!(self.audience(request.caller()), Audience::Exact);
+        for name in vary.iter().chain(&self.key_headers) {
+            let name = if name.as_str().starts_with(ACCEPTS) { &ACCEPT_ENCODING } else { name };
+            for line in headers.get_all(name) {
+                parts.add(name.as_str(), line.as_bytes(), digest);
+            }
+        }
+        if is_exact {
+            parts.add(HOST.as_str(), authority(request).as_bytes(), digest);
+            for (name, line) in self.all_that_count(request) {
+                parts.add(name, &line, digest);
+            }
+        }
+        parts
+    }
+
+    /// A digest of all of the key that is not among its `parts`.
+    pub fn resource(&self, request: &Request) -> Digest {
+        let mut input = Input::default();
+        input.push_target(target(request), request);
+        input.push_content(request);
+        input.push_audience(&self.audience(request.caller()));
+        input.digest()
+    }
+
     pub fn key(&self, request: &Request) -> Key {
-        self.key_for(request.uri().path_and_query().map_or("", PathAndQuery::as_str), request)
+        self.key_for(target(request), request)
     }
 
     /// The key that the request would have if it asked for `target`.
     pub fn key_for(&self, target: &str, request: &Request) -> Key {
-        let (origin, headers, caller) = (request.origin(), request.headers(), request.caller());
         let mut input = Input::default();
-        input.push(origin.service.as_bytes());
-        input.push(origin.address.map(Address::to_string).unwrap_or_default().as_bytes());
-        input.push(target.as_bytes());
-        input.push_named(&self.key_headers, headers);
+        input.push_target(target, request);
+        input.push_named(&self.key_headers, request.headers());
         if request.hints().names_other_host {
             input.push(b"h");
-            input.push(request.uri().authority().map_or("", Authority::as_str).as_bytes());
-            input.push_named(&[HOST], headers);
+            input.push(authority(request).as_bytes());
+            input.push_named(&[HOST], request.headers());
         }
-        if let Content::Keyed(digest) = request.content() {
-            input.push(b"b");
-            input.push(&digest.0);
+        input.push_content(request);
+        let audience = self.audience(request.caller());
+        input.push_audience(&audience);
+        if matches!(audience, Audience::Exact) {
+            input.push(authority(request).as_bytes());
+            for (name, line) in self.all_that_count(request) {
+                input.push(name.as_bytes());
+                input.push(&line);
+            }
         }
-        let is_private = match (self.share, &caller.customer, &caller.user) {
-            (Share::Everyone, ..) => {
-                input.push(b"*");
-                false
-            }
-            (Share::Customer, Some(customer), _) => {
-                input.push(b"c");
-                input.push(customer.as_bytes());
-                false
-            }
+        Key {
+            digest: input.digest(),
+            is_private: matches!(audience, Audience::User(..) | Audience::Exact),
+            ignores_no_store: self.ignores_no_store,
+        }
+    }
+
+    fn audience<'a>(&self, caller: &'a Caller) -> Audience<'a> {
+        match (self.share, &caller.customer, &caller.user) {
+            (Share::Everyone, ..) => Audience::Everyone,
+            (Share::Customer, Some(customer), _) => Audience::Customer(customer),
             (Share::User, customer, Some(user)) if customer.is_some() || !caller.has_customers => {
-                input.push(b"u");
-                input.push(customer.as_ref().map_or(b"", HeaderValue::as_bytes));
-                input.push(user.as_bytes());
-                true
+                Audience::User(customer.as_ref(), user)
             }
-            (Share::Exact | Share::Customer | Share::User, ..) => {
-                input.push(b"x");
-                // HTTP/2's Host.
-                input.push(request.uri().authority().map_or("", Authority::as_str).as_bytes());
-                input.push_all_that_count(headers, &self.ignored);
-                true
-            }
+            (Share::Exact | Share::Customer | Share::User, ..) => Audience::Exact,
+        }
+    }
+
+    /// The headers that count under `exact`, by name.
+    fn all_that_count<'a>(&self, request: &'a Request) -> SmallVec<[CountedField<'a>; 16]> {
+        let counted = |(name, line): (&'a HeaderName, &'a HeaderValue)| {
+            let is_own_port = name == HOST && request.hints().names_own_port;
+            let line =
+                if is_own_port { request.route().service.as_bytes() } else { line.as_bytes() };
+            Some((name.as_str(), self.ignored.rest_of(name.as_str(), line)?))
         };
-        Key { digest: input.digest(), is_private }
+        let mut fields: SmallVec<[_; 16]> = request.headers().iter().filter_map(counted).collect();
+        // Stable, because the order of one name's lines has meaning.
+        fields.sort_by_key(|&(name, _)| name);
+        fields
+    }
+}
+
+type CountedField<'a> = (&'a str, Cow<'a, [u8]>);
+
+/// What a route's `share` comes to for one caller.
+enum Audience<'a> {
+    Everyone,
+    Customer(&'a HeaderValue),
+    User(Option<&'a HeaderValue>, &'a HeaderValue),
+    Exact,
+}
+
+fn target(request: &Request) -> &str {
+    request.uri().path_and_query().map_or("", PathAndQuery::as_str)
+}
+
+/// HTTP/2's Host. A service's own port stands for its name, since each sidecar may use another.
+fn authority(request: &Request) -> &str {
+    match request.uri().authority() {
+        Some(_) if request.hints().names_own_port => &request.route().service,
+        stated => stated.map_or("", Authority::as_str),
     }
 }
 
@@ -237,15 +313,33 @@ impl Input {
         }
     }
 
-    fn push_all_that_count(&mut self, headers: &HeaderMap, ignored: &Ignored) {
-        let fields = headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
-        let mut fields: SmallVec<[_; 16]> =
-            fields.filter_map(|(name, line)| Some((name, ignored.rest_of(name, line)?))).collect();
-        // Stable, because the order of one name's lines has meaning.
-        fields.sort_by_key(|&(name, _)| name);
-        for (name, value) in fields {
-            self.push(name.as_bytes());
-            self.push(&value);
+    fn push_target(&mut self, target: &str, request: &Request) {
+        let origin = request.origin();
+        self.push(origin.service.as_bytes());
+        self.push(origin.address.map(Address::to_string).unwrap_or_default().as_bytes());
+        self.push(target.as_bytes());
+    }
+
+    fn push_content(&mut self, request: &Request) {
+        if let Content::Keyed(digest) = request.content() {
+            self.push(b"b");
+            self.push(&digest.0);
+        }
+    }
+
+    fn push_audience(&mut self, audience: &Audience<'_>) {
+        match audience {
+            Audience::Everyone => self.push(b"*"),
+            Audience::Customer(customer) => {
+                self.push(b"c");
+                self.push(customer.as_bytes());
+            }
+            Audience::User(customer, user) => {
+                self.push(b"u");
+                self.push(customer.map_or(b"", HeaderValue::as_bytes));
+                self.push(user.as_bytes());
+            }
+            Audience::Exact => self.push(b"x"),
         }
     }
 
@@ -257,7 +351,6 @@ impl Input {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::http::Caller;
     use crate::http::fields::from_lines;
 
     fn key(share: Share, lines: &[&str], customer: Option<&str>, user: Option<&str>) -> Key {

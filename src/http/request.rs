@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use super::header_case::HeaderCase;
 use super::server::InterimSink;
 use super::{
-    Body, Caller, Destination, Dialect, Digest, Downstream, Key, Origin, Remedy, RequestClass,
-    Route, SpanHandle,
+    Body, Caller, Destination, Dialect, Digest, Downstream, Key, Origin, Reason, Remedy,
+    RequestClass, Route, SpanHandle,
 };
 use crate::route::Peer;
 
@@ -36,6 +36,7 @@ struct Parts {
     scope: Option<Arc<dyn Any + Send + Sync>>,
     tried: Option<TriedEndpoints>,
     content: Content,
+    reason: Option<Reason>,
     hints: Hints,
 }
 
@@ -67,6 +68,10 @@ pub struct Hints {
     pub is_connection_bound: bool,
     /// It came inside a CONNECT to one host, and names another, which may be another site.
     pub names_other_host: bool,
+    /// It came to a service's own port, and its `Host` only names that port.
+    pub names_own_port: bool,
+    /// The sidecar made it itself, as a refresh or a bulk call, so no call of the app is counted.
+    pub is_own_work: bool,
     /// The app forwarded the token of a request that it is serving.
     pub has_scope_token: bool,
     /// That request has made a write which an earlier answer to this call could have missed.
@@ -122,6 +127,7 @@ impl Request {
             scope: own.scope.clone(),
             tried: own.tried.clone(),
             content: own.content,
+            reason: own.reason.clone(),
             hints: own.hints,
         }))
     }
@@ -251,6 +257,22 @@ impl Request {
     pub fn note(&self, remedy: Remedy) {
         if let Some(span) = self.span() {
             span.notes.lock().remedy = Some(remedy);
+        }
+    }
+
+    /// Says why a stage did not save the call. A later stage may know better.
+    pub fn explain(&mut self, reason: Reason) {
+        self.0.reason = Some(reason);
+    }
+
+    /// Why the call is not saved, as far as the stages that it has passed can tell.
+    pub fn reason(&self) -> Reason {
+        match (&self.0.reason, self.class()) {
+            _ if self.0.hints.is_spared => Reason::Observed,
+            (Some(reason), _) => reason.clone(),
+            (None, RequestClass::Write) => Reason::Write,
+            (None, RequestClass::Stream) => Reason::Stream,
+            (None, RequestClass::Read) => Reason::NoRoute,
         }
     }
 

@@ -1,13 +1,16 @@
 //! Which requests may get an answer that was fetched for another, and which answers may be given.
 
 use http::header::{
-    CONTENT_TYPE, IF_MATCH, IF_UNMODIFIED_SINCE, PRAGMA, RANGE, SET_COOKIE, TRAILER,
+    CONTENT_TYPE, EXPECT, IF_MATCH, IF_UNMODIFIED_SINCE, PRAGMA, RANGE, SET_COOKIE, TRAILER,
     TRANSFER_ENCODING,
 };
-use http::{HeaderMap, Method, header};
+use http::{HeaderMap, HeaderName, Method, header};
 
 use super::directives::Directives;
-use super::{Key, Request, Variant, coding, fields};
+use super::{Key, Reason, Request, Variant, coding, fields};
+
+/// A larger answer would not fit in a scope beside its sealed form.
+pub const MAX_FACT_BYTES: usize = 48 << 10;
 
 /// What a request will take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,11 +55,18 @@ impl ReuseMode {
     }
 }
 
+/// Whether a read with a body may be shared. Conditions and ranges mean something else on a POST.
+pub fn may_key_body(request: &Request) -> bool {
+    let is_special =
+        |name: &HeaderName| matches!(*name, RANGE | EXPECT) || name.as_str().starts_with("if-");
+    request.method() != Method::HEAD && !request.headers().keys().any(is_special)
+}
+
 /// Which others in the key's audience a response with these headers may go to, if any.
 pub fn variant(key: Key, request: &HeaderMap, response: &HeaderMap) -> Option<Variant> {
     let directives = Directives::of(response);
     let is_personal = response.contains_key(SET_COOKIE) || (directives.private && !key.is_private);
-    if directives.no_store || is_personal || !is_plain_body(response) {
+    if (directives.no_store && !key.ignores_no_store) || is_personal || !is_plain_body(response) {
         return None;
     }
     Variant::of(response, request)
@@ -66,9 +76,9 @@ pub fn variant(key: Key, request: &HeaderMap, response: &HeaderMap) -> Option<Va
 #[derive(Debug, Clone, Copy)]
 pub struct Stale;
 
-/// On a response whose body is a stream, or reports an error that its status does not.
-#[derive(Debug, Clone, Copy)]
-pub struct Unshareable;
+/// On a response whose body is too large, a stream, or reports an error that its status does not.
+#[derive(Debug, Clone)]
+pub struct Unshareable(pub Reason);
 
 fn is_plain_body(headers: &HeaderMap) -> bool {
     let media_type = headers.get(CONTENT_TYPE).map(http::HeaderValue::as_bytes).unwrap_or_default();

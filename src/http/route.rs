@@ -17,6 +17,7 @@ pub enum Direction {
 /// One route of the config in force. A request holds it to its end, so a reload never changes
 /// the rules in the middle of one.
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Route {
     pub direction: Direction,
     /// The service that is called. Empty on inbound, and for a host that is not listed.
@@ -32,6 +33,8 @@ pub struct Route {
     pub is_read_only: bool,
     pub is_stream: bool,
     pub sends_context: bool,
+    /// Its service has a cache or facts, so a caller may wonder why this route's calls get no hit.
+    pub explains_bypass: bool,
     pub policies: Policies,
 }
 

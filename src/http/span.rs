@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Reason;
 use super::trace::{self, SpanContext};
 
 /// OpenTelemetry's usual limit.
@@ -29,6 +30,7 @@ pub struct SpanHandle {
 #[derive(Default)]
 pub struct SpanNotes {
     pub remedy: Option<Remedy>,
+    pub reason: Option<Reason>,
     pub links: Vec<SpanContext>,
 }
 

@@ -12,7 +12,16 @@ use tokio::time::Instant;
 const DISMISSIBLE_AFTER: Duration = Duration::from_secs(1);
 
 /// Shared by the whole process, like its file descriptors.
-static IDLE: Mutex<BTreeMap<IdleKey, Waker>> = Mutex::new(BTreeMap::new());
+static IDLE: Mutex<IdleList> =
+    Mutex::new(IdleList { waiting: BTreeMap::new(), closing: 0, unclaimed: 0 });
+
+struct IdleList {
+    waiting: BTreeMap<IdleKey, Waker>,
+    /// Dismissed, and not yet closed by their tasks.
+    closing: usize,
+    /// Of those, the ones whose place no newcomer has been given.
+    unclaimed: usize,
+}
 
 type IdleKey = (Instant, u64);
 
@@ -22,28 +31,52 @@ impl IdleConnection {
     pub fn since(began: Instant, task: &Waker) -> Self {
         static NUMBER: AtomicU64 = AtomicU64::new(0);
         let key = (began, NUMBER.fetch_add(1, Ordering::Relaxed));
-        IDLE.lock().insert(key, task.clone());
+        IDLE.lock().waiting.insert(key, task.clone());
         Self(key)
     }
 
     pub fn is_dismissed(&self) -> bool {
-        !IDLE.lock().contains_key(&self.0)
+        !IDLE.lock().waiting.contains_key(&self.0)
     }
 }
 
 impl Drop for IdleConnection {
     fn drop(&mut self) {
-        IDLE.lock().remove(&self.0);
+        let idle = &mut *IDLE.lock();
+        if idle.waiting.remove(&self.0).is_none() {
+            idle.closing -= 1;
+            idle.unclaimed = idle.unclaimed.min(idle.closing);
+        }
     }
 }
 
-/// Evicts the connections that have been idle longest, and returns whether there were any.
-pub(super) fn dismiss(most: usize, now: Instant) -> bool {
-    let mut idle = IDLE.lock();
+/// Finds a place for one newcomer, and returns whether there was one. It evicts those that have been
+/// idle longest, unless an earlier eviction has left a place: a burst must not evict them all.
+pub(super) fn make_room(at_once: usize, now: Instant) -> bool {
+    let IdleList { waiting, closing, unclaimed } = &mut *IDLE.lock();
     let oldest = || {
-        let entry = idle.first_entry().filter(|entry| now > entry.key().0 + DISMISSIBLE_AFTER)?;
+        let entry =
+            waiting.first_entry().filter(|entry| now > entry.key().0 + DISMISSIBLE_AFTER)?;
         entry.remove().wake();
         Some(())
     };
-    std::iter::from_fn(oldest).take(most).count() > 0
+    if *unclaimed == 0 {
+        *unclaimed = std::iter::from_fn(oldest).take(at_once).count();
+        *closing += *unclaimed;
+    }
+    unclaimed.checked_sub(1).map(|left| *unclaimed = left).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_of_newcomers_evicts_only_as_many_as_it_needs() {
+        // Older than any other test's.
+        let began = Instant::now() - 2 * DISMISSIBLE_AFTER;
+        let idle: Vec<_> = (0..64).map(|_| IdleConnection::since(began, Waker::noop())).collect();
+        assert!((0..20).all(|_| make_room(16, began + 3 * DISMISSIBLE_AFTER / 2)));
+        assert_eq!(idle.iter().position(|one| !one.is_dismissed()), Some(32));
+    }
 }

@@ -54,7 +54,7 @@ fn judge((socket, peer): (TcpStream, SocketAddr), files: u64) -> io::Result<Acce
     let in_use = u64::from(socket.as_raw_fd().unsigned_abs());
     let room = match 16 * in_use / files.max(1) {
         ..12 => FileHeadroom::Enough,
-        _ if idle::dismiss(DISMISSED_AT_ONCE, Instant::now()) => FileHeadroom::Enough,
+        _ if idle::make_room(DISMISSED_AT_ONCE, Instant::now()) => FileHeadroom::Enough,
         12 => FileHeadroom::ForARefusal,
         13 | 14 => FileHeadroom::ForThePodItself,
         _ => {
@@ -83,7 +83,7 @@ pub async fn accept_until_closing(
         accepted(result.and_then(|newcomer| judge(newcomer, files)));
         if has_failed {
             // Out of file descriptors, most likely: trying again at once would spin.
-            idle::dismiss(DISMISSED_AT_ONCE, Instant::now());
+            idle::make_room(DISMISSED_AT_ONCE, Instant::now());
             tokio::time::sleep(PAUSE).await;
         }
     }

@@ -4,14 +4,13 @@
 use std::sync::Arc;
 
 use http::StatusCode;
-use http::header::CONTENT_ENCODING;
 use tower::service_fn;
 
+use super::ReadPolicy;
 use super::held::{HeldBody, HeldEnd};
-use super::{ReadPolicy, graphql};
 use crate::http::grpc::{Code, GrpcMessage};
 use crate::http::reuse::Unshareable;
-use crate::http::{Content, Dialect, Outcome, Request, Response, Stage, coding, folded};
+use crate::http::{Content, Dialect, Outcome, Reason, Request, Response, Stage, folded, graphql};
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
@@ -29,27 +28,27 @@ impl ReadPolicy {
     async fn inspect(self: Arc<Self>, request: Request, next: impl Stage) -> Outcome {
         let is_grpc = request.is_grpc();
         let mut response = next.send(request).await?;
-        let may_share = if is_grpc {
-            self.fold_grpc(&mut response).await
-        } else {
-            self.graphql.is_none() || self.is_good_graphql(&mut response).await
+        let verdict = match self.graphql {
+            _ if is_grpc => self.fold_grpc(&mut response).await,
+            Some(_) => self.check_graphql(&mut response).await,
+            None => Ok(()),
         };
-        if !may_share {
-            response.extensions_mut().insert(Unshareable);
+        if let Err(reason) = verdict {
+            response.extensions_mut().insert(Unshareable(reason));
         }
         Ok(response)
     }
 
-    /// Says whether the stages above may judge it by its status.
-    async fn fold_grpc(&self, response: &mut Response) -> bool {
+    /// Fails unless the stages above may judge it by its status.
+    async fn fold_grpc(&self, response: &mut Response) -> Result<(), Reason> {
         folded::remove_marks(response.headers_mut());
         if response.status() != StatusCode::OK {
-            return response.status().is_server_error();
+            return only_if(response.status().is_server_error());
         }
         if let Some(code) = Code::stated_in(response.headers()) {
             // An `OK` without a message is an empty stream.
             let is_error = code != Code::Ok && response.body().is_empty();
-            return is_error && folded::fold(response, code, None);
+            return only_if(is_error && folded::fold(response, code, None));
         }
         let held = HeldBody::read(response.body_mut(), self.max_answer, Dialect::Grpc).await;
         if let HeldEnd::Whole(trailers) = &held.end
@@ -61,26 +60,25 @@ impl ReadPolicy {
             }
             && folded::fold(response, code, Some((&held.data, trailers)))
         {
-            return true;
+            return Ok(());
         }
+        let reason = held.obstacle().unwrap_or(Reason::Response);
         *response.body_mut() = held.release();
-        false
+        Err(reason)
     }
 
-    async fn is_good_graphql(&self, response: &mut Response) -> bool {
+    async fn check_graphql(&self, response: &mut Response) -> Result<(), Reason> {
         if response.status() != StatusCode::OK || !graphql::is_json(response.headers()) {
-            return response.status().is_server_error();
+            return only_if(response.status().is_server_error());
         }
         let held = HeldBody::read(response.body_mut(), self.max_answer, Dialect::Http).await;
-        let mut codings = response.headers().get_all(CONTENT_ENCODING).iter();
-        let is_good = held.plain().is_some_and(|body| match (codings.next(), codings.next()) {
-            (None, _) => graphql::is_success(body),
-            (Some(used), None) => {
-                coding::decode(used.as_bytes(), body).is_some_and(|text| graphql::is_success(&text))
-            }
-            (Some(_), Some(_)) => false,
-        });
+        let is_good = held.plain().is_some_and(|body| graphql::is_good(response.headers(), body));
+        let verdict = held.obstacle().map_or(only_if(is_good), Err);
         *response.body_mut() = held.release();
-        is_good
+        verdict
     }
+}
+
+fn only_if(may_share: bool) -> Result<(), Reason> {
+    may_share.then_some(()).ok_or(Reason::Response)
 }

@@ -10,7 +10,7 @@ use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
 use crate::http::grpc::GrpcMessage;
-use crate::http::{Body, BodyError, Dialect};
+use crate::http::{Body, BodyError, Dialect, Reason};
 
 /// How long a body may take.
 const MAX_HOLD: Duration = Duration::from_secs(1);
@@ -26,7 +26,8 @@ pub struct HeldBody {
 pub enum HeldEnd {
     /// With its trailers, if it has any.
     Whole(HeaderMap),
-    /// It is too large, too slow, or a gRPC stream.
+    TooLarge,
+    /// It is too slow, or a gRPC stream.
     Unfinished,
     Broken(BodyError),
 }
@@ -37,10 +38,11 @@ impl HeldBody {
         let (mut data, mut until) = (Vec::new(), Instant::now() + MAX_HOLD);
         let end = loop {
             let message = GrpcMessage::first(&data).filter(|_| dialect == Dialect::Grpc);
-            if data.len() as u64 + rest.size_hint().lower() > max_bytes as u64
-                || message.as_ref().is_some_and(|first| !first.rest.is_empty())
-            {
+            if message.as_ref().is_some_and(|first| !first.rest.is_empty()) {
                 break HeldEnd::Unfinished;
+            }
+            if data.len() as u64 + rest.size_hint().lower() > max_bytes as u64 {
+                break HeldEnd::TooLarge;
             }
             if message.is_some() {
                 until = until.min(Instant::now() + MAX_HOLD_AFTER_MESSAGE);
@@ -64,6 +66,15 @@ impl HeldBody {
         matches!(&self.end, HeldEnd::Whole(trailers) if trailers.is_empty()).then_some(&self.data)
     }
 
+    /// Why it cannot be shared, if it was not read to its end.
+    pub fn obstacle(&self) -> Option<Reason> {
+        match self.end {
+            HeldEnd::TooLarge => Some(Reason::TooLarge),
+            HeldEnd::Unfinished => Some(Reason::Stream),
+            HeldEnd::Whole(_) | HeldEnd::Broken(_) => None,
+        }
+    }
+
     pub fn release(self) -> Body {
         let mut frames = VecDeque::new();
         frames.extend((!self.data.is_empty()).then(|| Frame::data(self.data)));
@@ -72,7 +83,7 @@ impl HeldBody {
                 frames.extend((!trailers.is_empty()).then(|| Frame::trailers(trailers)));
                 Body::Empty
             }
-            HeldEnd::Unfinished => self.rest,
+            HeldEnd::TooLarge | HeldEnd::Unfinished => self.rest,
             HeldEnd::Broken(error) => Body::wrap(http_body_util::StreamBody::new(
                 futures_util::stream::iter([Err(error)]),
             )),

@@ -4,15 +4,12 @@
 //! like a GET: `request` puts its body in the key, and `answer` puts its result in the status.
 
 pub mod answer;
-mod graphql;
 mod held;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 pub mod request;
 
 use crate::config;
-
-const DEFAULT_MAX_BODY: usize = 64 << 10;
 
 /// One route's settings.
 pub struct ReadPolicy {
@@ -33,7 +30,7 @@ impl ReadPolicy {
             shares_answers: route.shares_answers(),
             shares_posts: route.shares_posts() && route.shares_answers(),
             shares_safe_bodies: route.shares_safe_bodies(),
-            max_body: route.max_body.map_or(DEFAULT_MAX_BODY, config::Size::bytes),
+            max_body: route.max_body.map_or(config::Route::DEFAULT_MAX_BODY, config::Size::bytes),
             max_answer: cache.max_entry.bytes(),
         };
         (policy.graphql.is_some() || policy.shares_posts || policy.shares_safe_bodies)

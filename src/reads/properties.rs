@@ -4,10 +4,9 @@ use bytes::Bytes;
 use http::HeaderName;
 use http::header::CONTENT_TYPE;
 
-use super::graphql;
 use crate::http::grpc::{Code, GrpcMessage};
 use crate::http::properties::as_headers;
-use crate::http::{Body, Fingerprint, Response, folded};
+use crate::http::{Body, Fingerprint, Response, folded, graphql};
 
 /// No text beside a mutation makes it a query.
 pub fn graphql_document(input: &[u8]) {

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use http::Method;
-use http::header::{CONTENT_TYPE, EXPECT, RANGE};
+use http::header::EXPECT;
 use tower::service_fn;
 
 use super::ReadPolicy;
-use super::graphql::{self, GraphqlOperation};
 use super::held::HeldBody;
-use crate::http::grpc::GrpcMessage;
+use crate::http::graphql::{self, GraphqlOperation};
+use crate::http::grpc::{self, GrpcMessage};
 use crate::http::{
-    Content, Digest, Direction, Outcome, OwnService, Request, RequestClass, Stage, folded,
+    Content, Digest, Direction, Outcome, OwnService, Reason, Request, RequestClass, Stage, folded,
+    reuse,
 };
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -57,7 +58,13 @@ impl ReadPolicy {
             Some(limit) => Some(HeldBody::read(request.body_mut(), limit, dialect).await),
             None => None,
         };
-        let (class, content) = self.decide(&request, held.as_ref().and_then(HeldBody::plain));
+        let verdict = self.decide(&request, held.as_ref().and_then(HeldBody::plain));
+        let class =
+            if verdict == Err(Reason::Write) { RequestClass::Write } else { RequestClass::Read };
+        let content = verdict.clone().map_or(Content::Unshared, Content::Keyed);
+        if let Err(reason) = verdict {
+            request.explain(held.as_ref().and_then(HeldBody::obstacle).unwrap_or(reason));
+        }
         if let Some(held) = held {
             *request.body_mut() = held.release();
         }
@@ -74,35 +81,25 @@ impl ReadPolicy {
     }
 
     /// `body` is absent if it could not be read whole.
-    fn decide(&self, request: &Request, body: Option<&[u8]>) -> (RequestClass, Content) {
-        let is_shared = match &self.graphql {
+    fn decide(&self, request: &Request, body: Option<&[u8]>) -> Result<Digest, Reason> {
+        let (is_plain, is_listed) = match &self.graphql {
             Some(config) => match graphql::operation(request, body) {
-                GraphqlOperation::Write => return (RequestClass::Write, Content::Unshared),
-                GraphqlOperation::Unshared => false,
-                GraphqlOperation::Query(name) => config.operations.as_ref().is_none_or(|listed| {
-                    listed.iter().any(|one| Some(one.as_str()) == name.as_deref())
-                }),
+                GraphqlOperation::Write => return Err(Reason::Write),
+                GraphqlOperation::Unshared => (false, true),
+                GraphqlOperation::Query(name) => {
+                    let is_own = |one: &String| Some(one.as_str()) == name.as_deref();
+                    (true, config.operations.as_ref().is_none_or(|all| all.iter().any(is_own)))
+                }
             },
-            None if request.is_grpc() => body.and_then(GrpcMessage::only).is_some(),
-            None => !is_enveloped(request),
+            None if request.is_grpc() => (body.and_then(GrpcMessage::only).is_some(), true),
+            None => (!grpc::is_enveloped(request.headers()), true),
         };
-        // Conditions and ranges mean something else on a POST.
-        let is_conditional =
-            request.headers().keys().any(|name| name == RANGE || name.as_str().starts_with("if-"));
-        let may_share = is_shared
-            && !is_conditional
-            && self.shares_answers
-            && request.method() != Method::HEAD
-            && request.route().direction == Direction::Outbound;
-        let digest = body.filter(|_| may_share).map(|body| Digest::of_content(request, body));
-        (RequestClass::Read, digest.map_or(Content::Unshared, Content::Keyed))
+        if !(is_listed && self.shares_answers && request.route().direction == Direction::Outbound) {
+            return Err(Reason::NoRoute);
+        }
+        let may_share = is_plain && reuse::may_key_body(request);
+        body.filter(|_| may_share)
+            .map(|body| Digest::of_content(request, body))
+            .ok_or(Reason::Request)
     }
-}
-
-/// gRPC-Web and Connect's streams put their errors in the body of a 200, like an answer.
-fn is_enveloped(request: &Request) -> bool {
-    let kind = request.headers().get(CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
-    kind.is_some_and(|kind| {
-        kind.starts_with(b"application/grpc") || kind.starts_with(b"application/connect+")
-    })
 }

@@ -12,8 +12,11 @@ impl Wildcard {
 
     /// Ignores case.
     pub fn matches(&self, text: &[u8]) -> bool {
-        let text = text.to_ascii_lowercase();
-        let mut parts = self.0.split('*').map(str::as_bytes);
+        Self::matches_in_case(&self.0, &text.to_ascii_lowercase())
+    }
+
+    pub fn matches_in_case(wildcard: &str, text: &[u8]) -> bool {
+        let mut parts = wildcard.split('*').map(str::as_bytes);
         let Some(mut rest) = text.strip_prefix(parts.next().unwrap_or_default()) else {
             return false;
         };

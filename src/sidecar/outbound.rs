@@ -31,7 +31,7 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(http::classify::layer)
         // Hashes the call, if its service is balanced by hash.
         .layer_fn(upstream::affinity::layer)
-        // In observe mode, notes repeats for `nearside advise`. Above all that could save a call.
+        // Notes repeats for `nearside advise`. Above all that could save a call.
         .layer_fn(survey::layer)
         // Reads a body for the key, and a GraphQL document for its class. Unfolds gRPC's answers.
         .layer_fn(reads::request::layer)
@@ -45,6 +45,8 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(cache::lookup::layer)
         // Merges lookups into a bulk call. Below the cache, so that only misses are merged.
         .layer_fn(batch::layer)
+        // Counts why the call was not saved. Below all that could have saved it.
+        .layer_fn(telemetry::unsaved::layer)
         // Folds a unary gRPC answer into a plain one, which the stages above can keep, and marks
         // GraphQL's errors and gRPC's streams as not to be kept.
         .layer_fn(reads::answer::layer)

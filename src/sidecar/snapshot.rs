@@ -42,10 +42,8 @@ impl Snapshot {
     ) -> Result<Self, TlsError> {
         let (config, old) = (Arc::new(given.in_effect()), previous.map(|old| &old.common));
         let old_context = old.and_then(|old| old.context.as_deref());
-        let survey = || {
-            old.and_then(|old| old.survey.clone())
-                .unwrap_or_else(|| Survey::new(Instant::now()).into())
-        };
+        let survey =
+            old.map_or_else(|| Survey::new(Instant::now()).into(), |old| Arc::clone(&old.survey));
         let cache = Cache::new(&config.cache, old.map(|old| &*old.cache));
         let publisher = config.cluster.as_ref().map(|_| Arc::clone(&redis.publisher));
         let common = Common {
@@ -56,7 +54,7 @@ impl Snapshot {
                 .context
                 .as_ref()
                 .map(|own| Arc::new(Context::new(own, &config.caller, old_context))),
-            survey: config.observes_calls().then(survey),
+            survey,
             tracer: RequestTracer::new(&config, exporter),
         };
         let old_limits = previous.map(|old| Arc::clone(&old.limits)).unwrap_or_default();
@@ -130,7 +128,7 @@ impl Snapshot {
                 .endpoints()
                 .map(|(name, own)| (name.to_owned(), Arc::clone(own)))
                 .collect(),
-            survey: self.common.survey.clone(),
+            survey: Arc::clone(&self.common.survey),
         }
     }
 

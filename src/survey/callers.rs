@@ -2,9 +2,9 @@
 
 use super::digest;
 use super::shapes::is_word;
-use super::slots::Slots;
 use super::view::{LOOP_PER_MINUTE, Loop, Traffic};
 use crate::http::{Caller, CallerNames};
+use crate::slots::Slots;
 
 const MAX_LOOPS: usize = 16;
 

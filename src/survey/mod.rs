@@ -1,47 +1,54 @@
-//! The stage in which a sidecar in observe mode learns of its traffic, for `nearside advise`.
+//! The stage in which a sidecar learns of its traffic, for `nearside advise`.
 //!
 //! It has a fixed size. Of bodies, queries, ids and header values it holds only digests.
 
+mod analytics;
+mod answer;
+mod call;
 mod callers;
+mod quota;
 mod repeats;
 mod shapes;
-mod slots;
+mod steps;
+mod tee;
 pub mod view;
 
-use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, Method, StatusCode};
+use http::Method;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::service_fn;
 
+use self::call::WatchedCall;
 use self::callers::CallerStats;
-use self::repeats::{Repeats, SeenLookup};
+use self::quota::WatchQuota;
+use self::repeats::Repeats;
 use self::shapes::Shapes;
-use self::view::{Forwarding, Step, View};
-use crate::config::{Config, Service};
-use crate::http::reuse::{self, ReuseMode};
-use crate::http::trace;
-use crate::http::{
-    CallerNames, Digest, Direction, Fingerprint, Key, Outcome, Request, RequestClass,
-    ResponseClass, Stage,
-};
-use crate::route::Address;
-
-const MAX_STEPS: usize = 4096;
-/// A larger answer would not be cached by default.
-const MAX_ANSWER_BYTES: usize = 1 << 20;
+use self::steps::Steps;
+use self::view::{Forwarding, View};
+use crate::config::{self, Config, Mode, Service};
+use crate::http::{CallerNames, Outcome, Request, Stage};
 
 pub struct SurveyPolicy {
-    pub survey: Arc<Survey>,
-    pub names: CallerNames,
+    survey: Arc<Survey>,
+    watched: Watched,
+}
+
+enum Watched {
+    /// The requests of an inbound route.
+    Callers(CallerNames),
+    EveryCall,
+    /// On an enforced route, within the quota. Its GETs may have a policy already.
+    SomeCalls {
+        are_posts_only: bool,
+    },
 }
 
 pub struct Survey {
     began: Instant,
+    quota: WatchQuota,
     calls: Mutex<Calls>,
     callers: Mutex<CallerStats>,
 }
@@ -50,25 +57,8 @@ pub struct Survey {
 struct Calls {
     shapes: Shapes,
     repeats: Repeats,
-    steps: VecDeque<Step>,
+    steps: Steps,
     forwarding: Forwarding,
-}
-
-/// A call whose answer is still to come.
-struct PendingCall {
-    survey: Arc<Survey>,
-    service: String,
-    route: String,
-    method: Method,
-    path: String,
-    key: Key,
-    /// Absent for what no cache could answer.
-    lookup: Option<(SeenLookup, HeaderMap)>,
-    path_digest: u64,
-    trace: Option<u128>,
-    has_scope: bool,
-    is_write: bool,
-    sent: Instant,
 }
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -76,59 +66,55 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 async fn serve(request: Request, next: impl Stage) -> Outcome {
-    match request.policy::<SurveyPolicy>() {
-        Some(policy) => Box::pin(policy.record(request, next)).await,
+    match request.route().policy::<SurveyPolicy>().and_then(|policy| policy.admit(&request)) {
+        Some(survey) => Box::pin(WatchedCall::send(survey, request, next)).await,
         None => next.send(request).await,
     }
 }
 
 impl SurveyPolicy {
-    async fn record(&self, request: Request, next: impl Stage) -> Outcome {
-        if request.route().direction == Direction::Inbound {
-            let second = self.survey.micros(request.now()) / 1_000_000;
-            let (path, caller) = (request.uri().path(), request.caller());
-            self.survey.callers.lock().note(path, caller, self.names, second);
-            return next.send(request).await;
-        }
-        let call = self.survey.begin(&request);
-        let mut outcome = next.send(request).await;
-        call.end_with(&mut outcome);
-        outcome
+    /// `None` unless something is observed.
+    pub fn inbound(survey: &Arc<Survey>, config: &Config) -> Option<Self> {
+        let watched = Watched::Callers(CallerNames::new(&config.caller));
+        config.observes_calls().then(|| Self { survey: Arc::clone(survey), watched })
+    }
+
+    /// `None` for a route that needs no advice.
+    pub fn outbound(survey: &Arc<Survey>, route: &config::Route, mode: Mode) -> Option<Self> {
+        let has_policy = route.shares_answers() || route.batch.is_some();
+        let watched = match mode {
+            Mode::Observe => Watched::EveryCall,
+            Mode::Enforce if !(has_policy && route.shares_posts()) => {
+                Watched::SomeCalls { are_posts_only: has_policy }
+            }
+            Mode::Enforce | Mode::Bypass => return None,
+        };
+        Some(Self { survey: Arc::clone(survey), watched })
+    }
+
+    /// Gives the survey, if the request is a call to be followed to its end.
+    fn admit(&self, request: &Request) -> Option<Arc<Survey>> {
+        let now = || self.survey.micros(request.now());
+        let is_followed = match self.watched {
+            Watched::Callers(names) => {
+                let (path, caller) = (request.uri().path(), request.caller());
+                self.survey.callers.lock().note(path, caller, names, now() / 1_000_000);
+                false
+            }
+            Watched::EveryCall => true,
+            Watched::SomeCalls { are_posts_only } => {
+                (!are_posts_only || request.method() == Method::POST)
+                    && self.survey.quota.admit(now())
+            }
+        };
+        is_followed.then(|| Arc::clone(&self.survey))
     }
 }
 
 impl Survey {
     pub fn new(now: Instant) -> Self {
-        Self { began: now, calls: Mutex::default(), callers: Mutex::default() }
-    }
-
-    fn begin(self: &Arc<Self>, request: &Request) -> PendingCall {
-        let (origin, key) = (request.origin(), request.key());
-        let (uri, headers) = (request.uri(), request.headers());
-        let server = (origin.service, origin.address);
-        let lookup = (ReuseMode::of(request) == ReuseMode::Any).then(|| {
-            let resource = digest(&(server, uri.path(), uri.query()));
-            (
-                SeenLookup::new(key.digest.short(), resource, headers, uri.query().is_some()),
-                headers.clone(),
-            )
-        });
-        let unlisted = || origin.address.and_then(Address::host).unwrap_or_default();
-        PendingCall {
-            survey: Arc::clone(self),
-            service: if origin.service.is_empty() { unlisted() } else { origin.service.to_owned() },
-            route: request.route().label.clone(),
-            method: request.method().clone(),
-            path: uri.path().to_owned(),
-            key,
-            lookup,
-            path_digest: digest(&(server, uri.path())),
-            trace: trace::extract(headers)
-                .map(|own| u128::from_be_bytes(own.trace_id().to_bytes())),
-            has_scope: request.hints().has_scope_token,
-            is_write: request.class() == RequestClass::Write,
-            sent: request.now(),
-        }
+        let quota = WatchQuota::default();
+        Self { began: now, quota, calls: Mutex::default(), callers: Mutex::default() }
     }
 
     pub fn view(&self, config: &Config) -> View {
@@ -136,15 +122,22 @@ impl Survey {
             Some((name.clone(), own.discovered.as_ref()?.policy.clone()))
         };
         let (seconds, traffic) = (self.began.elapsed().as_secs(), self.callers.lock().traffic());
+        let (policies, config) =
+            (config.services.iter().filter_map(policy).collect(), config.to_json());
         let calls = self.calls.lock();
+        let (shapes, other_shapes) =
+            calls.shapes.all().into_iter().partition(view::Shape::is_plain);
         View {
             version: 1,
             seconds,
-            config: config.to_json(),
-            policies: config.services.iter().filter_map(policy).collect(),
-            shapes: calls.shapes.all(),
-            steps: calls.steps.iter().cloned().collect(),
-            has_dropped_steps: calls.steps.len() == MAX_STEPS,
+            config,
+            policies,
+            shapes,
+            other_shapes,
+            steps: calls.steps.all(),
+            has_dropped_steps: calls.steps.is_full(),
+            has_gaps: self.quota.was_spent(),
+            tunnels: std::collections::BTreeMap::new(),
             forwarding: calls.forwarding,
             traffic,
         }
@@ -153,79 +146,6 @@ impl Survey {
     /// From 1, so that 0 can mean never.
     fn micros(&self, at: Instant) -> u64 {
         u64::try_from(at.saturating_duration_since(self.began).as_micros()).unwrap_or_default() + 1
-    }
-}
-
-impl PendingCall {
-    fn end_with(self, outcome: &mut Outcome) {
-        let (Ok(response), Some((_, asked))) = (outcome, &self.lookup) else {
-            return self.record(None, false);
-        };
-        let status = response.status();
-        if ResponseClass::of_response(response).is_failure() || status == StatusCode::NOT_MODIFIED {
-            return self.record(None, false);
-        }
-        let is_shareable = status == StatusCode::OK
-            && reuse::variant(self.key, asked, response.headers()).is_some();
-        Fingerprint::take(response, MAX_ANSWER_BYTES, move |answer| {
-            self.record(answer, is_shareable);
-        });
-    }
-
-    fn record(self, answer: Option<Fingerprint>, is_shareable: bool) {
-        let (survey, now) = (&self.survey, Instant::now());
-        let (sent, ended) = (survey.micros(self.sent), survey.micros(now));
-        let Calls { shapes, repeats, steps, forwarding } = &mut *survey.calls.lock();
-        forwarding.calls += 1;
-        forwarding.with_trace += u64::from(self.trace.is_some());
-        forwarding.with_state += u64::from(self.has_scope);
-        if self.is_write {
-            repeats.note_write(self.path_digest, ended);
-        }
-        let Some(shape) = shapes.of(&self.service, &self.route, &self.method, &self.path) else {
-            return;
-        };
-        shape.counts.calls += 1;
-        let mut hits = 0;
-        if let Some(((lookup, headers), answer)) = self.lookup.as_ref().zip(answer) {
-            let seen = repeats::Seen {
-                answer: answer.0,
-                is_shareable,
-                path_digest: self.path_digest,
-                sent,
-                ended,
-            };
-            hits = repeats.note_lookup(lookup, headers, &seen, shape);
-        }
-        let Some(trace) = self.trace else { return };
-        // Mixed with the trace's id, which is not kept, so that nobody can test a guess at a credential.
-        let within_trace = |bytes: &[u8]| {
-            Digest(
-                blake3::Hasher::new().update(&trace.to_be_bytes()).update(bytes).finalize().into(),
-            )
-            .short()
-        };
-        let micros = |ago: Duration| {
-            let since_1970 =
-                SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(ago);
-            since_1970.as_micros().try_into().unwrap_or_default()
-        };
-        if steps.len() == MAX_STEPS {
-            steps.pop_front();
-        }
-        let answer = answer.filter(|_| is_shareable);
-        steps.push_back(Step {
-            trace: within_trace(b""),
-            service: self.service,
-            pattern: shape.pattern.clone(),
-            lookup: answer
-                .map(|own| (within_trace(&self.key.digest.0), within_trace(&own.0.to_be_bytes()))),
-            is_write: self.is_write,
-            has_scope: self.has_scope,
-            hits,
-            sent: micros(now.saturating_duration_since(self.sent)),
-            ended: micros(Duration::ZERO),
-        });
     }
 }
 

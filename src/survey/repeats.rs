@@ -1,25 +1,31 @@
 //! Plays each lookup against caches of several TTLs, and notices what kept it from being a hit.
 
-use http::HeaderMap;
-
 use super::digest;
-use super::slots::Slots;
-use super::view::{Shape, TTL_SECONDS};
-use crate::http::is_incidental;
+use super::view::{Counts, Replay, Shape, TTL_SECONDS};
+use crate::http::Digest;
+use crate::http::splits::{KeyParts, SplitFinder};
+use crate::slots::Slots;
 
 /// The mean of what the default jitter leaves of a TTL.
 const PERCENT_OF_TTL: u64 = 95;
-const MAX_HEADERS: usize = 12;
 const MAX_SPLITTERS: usize = 16;
 /// In microseconds, as all times here.
 const BURST_GAP: u64 = 5000;
 
 #[derive(Default)]
 pub struct Repeats {
-    by_key: Slots<[Kept; TTL_SECONDS.len()], 16_384>,
-    by_resource: Slots<Last, 4096>,
-    writes: Slots<u64, 4096>,
+    by_slot: Slots<Played, 16_384>,
+    last_answers: Slots<u64, 4096>,
+    splits: SplitFinder,
+    writes: Slots<[Writes; 2], 4096>,
     bursts: Slots<Burst, 1024>,
+}
+
+/// What the caches would hold for one key, and what the service last said.
+#[derive(Default)]
+struct Played {
+    kept: [Kept; TTL_SECONDS.len()],
+    last: Kept,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -28,150 +34,200 @@ struct Kept {
     sent: u64,
 }
 
-/// The last lookup of a resource, by anyone.
-#[derive(Default)]
-struct Last {
-    answer: u64,
-    sent: u64,
-    headers: [u32; MAX_HEADERS],
+/// A POST may turn out to be a read, so those are counted apart.
+#[derive(Clone, Copy)]
+pub enum WriteKind {
+    Other,
+    Post,
+}
+
+/// To one path.
+#[derive(Clone, Copy, Default)]
+struct Writes {
+    open: u32,
+    ended: u64,
 }
 
 #[derive(Default)]
 struct Burst {
-    resource: u64,
+    resource: Digest,
     sent: u64,
     ended: u64,
     size: u64,
+    /// A bit for each TTL at which a member would have missed.
+    misses: u8,
 }
 
+#[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct SeenLookup {
-    key: u64,
-    resource: u64,
-    /// Of all headers that count, whatever their order.
-    audience: u64,
-    has_query: bool,
-}
-
-pub struct Seen {
+    pub key: Digest,
+    pub slot: u64,
+    /// As it would be without its analytics cookies. So are the `parts`.
+    pub lean_slot: u64,
+    pub parts: KeyParts,
+    pub analytics: Vec<&'static str>,
+    pub resource: Digest,
+    pub path: u64,
+    /// If it is a read, so are the other POSTs to its path.
+    pub outlasts_posts: bool,
+    pub has_query: bool,
     pub answer: u64,
     pub is_shareable: bool,
-    /// A digest of the path alone, since a write invalidates every query of a path.
-    pub path_digest: u64,
+    pub says_no_store: bool,
     pub sent: u64,
     pub ended: u64,
 }
 
-impl SeenLookup {
-    pub fn new(key: u64, resource: u64, headers: &HeaderMap, has_query: bool) -> Self {
-        let audience = fields(headers).fold(0, |sum: u64, (_, own)| sum.wrapping_add(own.into()));
-        Self { key, resource, audience, has_query }
-    }
-}
-
 impl Repeats {
-    pub fn note_write(&mut self, path_digest: u64, now: u64) {
-        *self.writes.of(path_digest) = now;
+    pub fn begin_write(&mut self, path: u64, kind: WriteKind) {
+        self.writes.of(path)[kind as usize].open += 1;
     }
 
-    /// Gives a bit for each TTL at which it would have been a hit.
-    pub fn note_lookup(
-        &mut self,
-        lookup: &SeenLookup,
-        headers: &HeaderMap,
-        seen: &Seen,
-        shape: &mut Shape,
-    ) -> u8 {
-        let (counts, written) = (&mut shape.counts, *self.writes.of(seen.path_digest));
-        let is_live = |sent: u64, ttl: u64| {
-            sent > written && seen.sent < sent + ttl * 10_000 * PERCENT_OF_TTL
+    pub fn end_write(&mut self, path: u64, kind: WriteKind, now: u64) {
+        let writes = &mut self.writes.of(path)[kind as usize];
+        *writes = Writes { open: writes.open.saturating_sub(1), ended: now };
+    }
+
+    /// Gives a bit for each TTL at which it would have been a hit. Writes before `resumed` may have
+    /// gone unseen.
+    pub fn note_lookup(&mut self, lookup: SeenLookup, resumed: u64, shape: &mut Shape) -> u8 {
+        let kinds = &self.writes.of(lookup.path)[..if lookup.outlasts_posts { 1 } else { 2 }];
+        let ended = kinds.iter().map(|own| own.ended).max().filter(|ended| *ended > 0);
+        let writes = Writes {
+            open: kinds.iter().map(|own| own.open).sum(),
+            ended: ended.map_or(0, |ended| ended.max(resumed)),
         };
-        let mut hits = 0;
-        for (at, kept) in self.by_key.of(lookup.key).iter_mut().enumerate() {
-            if is_live(kept.sent, TTL_SECONDS[at]) {
-                hits |= 1 << at;
-                counts.hits[at] += 1;
-                counts.wrong[at] += u64::from(kept.answer != seen.answer);
-            } else if seen.is_shareable {
-                *kept = Kept { answer: seen.answer, sent: seen.sent };
+        let counts = &mut shape.counts;
+        counts.answered += 1;
+        counts.unshareable += u64::from(!lookup.is_shareable);
+        counts.no_store += u64::from(lookup.says_no_store);
+        counts.analytics.extend(lookup.analytics.iter().map(|&name| name.to_owned()));
+
+        let exact = self.by_slot.of(lookup.slot).play(&lookup, writes);
+        // The two would be the same so far, and this halves the slots that they need.
+        let lean = if counts.analytics.is_empty() {
+            exact
+        } else {
+            self.by_slot.of(!lookup.lean_slot).play(&lookup, writes)
+        };
+        counts.exact += &exact;
+        counts.lean += &lean;
+        let hits = lean.hits.iter().rev().fold(0, |bits, &hit| bits << 1 | u8::from(hit > 0));
+        if lookup.is_shareable {
+            self.note_burst(&lookup, hits, shape);
+            if hits == 0 {
+                self.note_miss(lookup, &mut shape.counts);
             }
         }
-        if !seen.is_shareable {
-            return hits;
-        }
-
-        let last = self.by_resource.of(lookup.resource);
-        if hits == 0 && is_live(last.sent, TTL_SECONDS[TTL_SECONDS.len() - 1]) {
-            counts.split += u64::from(last.answer == seen.answer);
-            counts.split_rightly += u64::from(last.answer != seen.answer);
-            let differing =
-                fields(headers).take(MAX_HEADERS).filter(|(_, own)| !last.headers.contains(own));
-            for (name, _) in
-                differing.filter(|(name, _)| last.answer == seen.answer && name.len() <= 64)
-            {
-                if counts.split_by.len() < MAX_SPLITTERS || counts.split_by.contains_key(name) {
-                    *counts.split_by.entry(name.to_owned()).or_default() += 1;
-                }
-            }
-        }
-        *last = Last { answer: seen.answer, sent: seen.sent, headers: [0; _] };
-        last.headers.iter_mut().zip(fields(headers)).for_each(|(slot, (_, own))| *slot = own);
-
-        let burst = self.bursts.of(digest(&(&shape.service, &shape.pattern, lookup.audience)));
-        // Lookups made one after another would never be in one batch.
-        let joins = seen.sent.abs_diff(burst.sent) <= BURST_GAP && seen.sent < burst.ended;
-        if joins && burst.resource != lookup.resource && !lookup.has_query {
-            counts.bursts += u64::from(burst.size == 1);
-            counts.siblings += 1;
-            burst.size += 1;
-        } else if !joins {
-            burst.size = 1;
-        }
-        *burst = Burst { resource: lookup.resource, sent: seen.sent, ended: seen.ended, ..*burst };
         hits
     }
+
+    fn note_miss(&mut self, lookup: SeenLookup, counts: &mut Counts) {
+        let resource = lookup.resource.short();
+        let last = std::mem::replace(self.last_answers.of(resource), lookup.answer);
+        counts.split_rightly += u64::from(last != 0 && last != lookup.answer);
+        // Only among calls that got the same answer, so that a header which matters is never blamed.
+        let names = self.splits.blame(resource ^ lookup.answer, lookup.parts);
+        counts.split += u64::from(!names.is_empty());
+        for name in names {
+            if counts.split_by.len() < MAX_SPLITTERS || counts.split_by.contains_key(&*name) {
+                *counts.split_by.entry(name.into()).or_default() += 1;
+            }
+        }
+    }
+
+    fn note_burst(&mut self, lookup: &SeenLookup, hits: u8, shape: &mut Shape) {
+        let SeenLookup { resource, sent, ended, .. } = *lookup;
+        let burst = self.bursts.of(digest(&(&shape.service, &shape.pattern, &lookup.parts.0)));
+        // Lookups made one after another would never be in one batch.
+        if sent.abs_diff(burst.sent) > BURST_GAP || sent >= burst.ended {
+            (burst.size, burst.misses) = (1, 0);
+        } else if burst.resource != resource && !lookup.has_query {
+            let counts = &mut shape.counts;
+            counts.bursts += u64::from(burst.size == 1);
+            counts.siblings += 1;
+            for (at, count) in counts.siblings_beyond_cache.iter_mut().enumerate() {
+                *count += u64::from((burst.misses & !hits) >> at & 1);
+            }
+            burst.size += 1;
+        }
+        *burst = Burst { resource, sent, ended, size: burst.size, misses: burst.misses | !hits };
+    }
 }
 
-fn fields(headers: &HeaderMap) -> impl Iterator<Item = (&str, u32)> {
-    let counted = headers.iter().filter(|(name, _)| !is_incidental(name.as_str()));
-    counted.map(|field| (field.0.as_str(), u32::try_from(digest(&field) >> 32).unwrap_or_default()))
+impl Played {
+    fn play(&mut self, lookup: &SeenLookup, writes: Writes) -> Replay {
+        let (mut replay, own) =
+            (Replay::default(), Kept { answer: lookup.answer, sent: lookup.sent });
+        for (at, kept) in self.kept.iter_mut().enumerate() {
+            let expires = kept.sent + TTL_SECONDS[at] * 10_000 * PERCENT_OF_TTL;
+            if kept.sent > writes.ended && own.sent < expires {
+                replay.hits[at] = 1;
+                replay.wrong[at] = u64::from(kept.answer != own.answer);
+            } else if lookup.is_shareable {
+                *kept = own;
+            }
+        }
+        let last = std::mem::replace(
+            &mut self.last,
+            if lookup.is_shareable { own } else { Kept::default() },
+        );
+        if last.sent > 0 && last.answer != own.answer {
+            let is_explained = writes.open > 0 || writes.ended >= last.sent.min(own.sent);
+            (replay.rewritten, replay.changed) = (is_explained.into(), (!is_explained).into());
+        }
+        replay
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::http::fields::from_lines;
 
     /// Each is a second, a header and an answer.
-    fn played(lookups: &[(u64, &str, u64)], write_at: Option<u64>) -> Shape {
+    fn played(lookups: &[(u64, &str, u64)], write_at: Option<u64>) -> Counts {
         let (mut repeats, mut shape) = (Repeats::default(), Shape::default());
         for &(second, line, answer) in lookups {
-            let (headers, sent) = (from_lines(&[line]), 1 + second * 1_000_000);
+            let (mut parts, sent) = (KeyParts::default(), 1 + second * 1_000_000);
+            let (name, value) = line.split_once(':').unwrap();
+            parts.add(name, value.as_bytes(), KeyParts::local_digest);
             if write_at == Some(second) {
-                repeats.note_write(7, sent);
+                repeats.end_write(0, WriteKind::Other, sent);
             }
-            let seen = Seen { answer, is_shareable: true, path_digest: 7, sent, ended: sent };
-            repeats.note_lookup(
-                &SeenLookup::new(digest(&line), 7, &headers, false),
-                &headers,
-                &seen,
-                &mut shape,
-            );
+            let (slot, ended, is_shareable) = (digest(&line), sent, true);
+            let lookup = SeenLookup {
+                slot,
+                parts,
+                answer,
+                is_shareable,
+                sent,
+                ended,
+                ..SeenLookup::default()
+            };
+            repeats.note_lookup(lookup, 0, &mut shape);
         }
-        shape
+        shape.counts
     }
 
     #[test]
     fn a_longer_ttl_has_more_hits_and_more_wrong_answers() {
         let lookups = [(0, "a: 1", 1), (2, "a: 1", 1), (20, "a: 1", 2), (100, "a: 1", 2)];
-        let counts = played(&lookups, None).counts;
-        assert_eq!((counts.hits, counts.wrong), ([0, 1, 2, 3], [0, 0, 1, 2]));
-        assert_eq!(played(&lookups, Some(20)).counts.wrong, [0; 4]);
+        let replay = played(&lookups, None).exact;
+        assert_eq!((replay.hits, replay.wrong, replay.changed), ([0, 1, 2, 3], [0, 0, 1, 2], 1));
+        let replay = played(&lookups, Some(20)).exact;
+        assert_eq!((replay.wrong, replay.changed, replay.rewritten), ([0; 4], 0, 1));
+    }
+
+    #[test]
+    fn a_change_is_noticed_however_long_after() {
+        let replay = played(&[(0, "a: 1", 1), (3600, "a: 1", 2)], None).exact;
+        assert_eq!((replay.wrong, replay.changed), ([0; 4], 1));
     }
 
     #[test]
     fn a_header_is_blamed_only_if_the_answers_were_the_same() {
-        let counts =
-            played(&[(0, "nonce: 1", 1), (0, "nonce: 2", 1), (0, "tenant: 3", 2)], None).counts;
+        let counts = played(&[(0, "nonce: 1", 1), (0, "nonce: 2", 1), (0, "tenant: 3", 2)], None);
         assert_eq!((counts.split, counts.split_rightly), (1, 1));
         assert_eq!(counts.split_by, [("nonce".to_owned(), 1)].into());
     }

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use http::Method;
 
-use super::view::{Counts, Shape};
+use super::view::{CallKind, Counts, Shape};
 use crate::http::target::has_dot_segment;
 
 const MAX_SHAPES: usize = 1024;
 const MAX_SEGMENTS: usize = 12;
 const MAX_LETTERS_IN_A_ROW: usize = 18;
 const MAX_WORD_BYTES: usize = 32;
+const MAX_IDENTIFIER_BYTES: usize = 128;
 /// This many different words at one position mean a parameter. An API has more names near its root.
 const WORDS_OF_A_PARAMETER: [usize; 3] = [96, 32, 16];
 const ANY: &str = "{}";
@@ -21,19 +22,26 @@ pub struct Shapes {
     count: usize,
 }
 
+/// What one call says of its shape.
+#[derive(Clone, Copy)]
+pub struct ShapeName<'a> {
+    pub service: &'a str,
+    pub route: &'a str,
+    pub method: &'a Method,
+    pub path: &'a str,
+    pub kind: &'a CallKind,
+}
+
 impl Shapes {
     /// `None` when there is no room, or no pattern could match the path.
-    pub fn of(
-        &mut self,
-        service: &str,
-        route: &str,
-        method: &Method,
-        path: &str,
-    ) -> Option<&mut Shape> {
-        let is_usual = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"].contains(&method.as_str());
+    pub fn of(&mut self, name: ShapeName<'_>) -> Option<&mut Shape> {
+        let ShapeName { service, route, method, path, kind } = name;
+        let is_usual =
+            ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "QUERY"].contains(&method.as_str());
         let segments =
             path.strip_prefix('/').filter(|_| is_usual && !has_dot_segment(path))?.split('/');
-        let segments = segments.map(|segment| if is_word(segment) { segment } else { ANY });
+        let is_literal = if *kind == CallKind::Grpc { is_identifier } else { is_word };
+        let segments = segments.map(|segment| if is_literal(segment) { segment } else { ANY });
         let words: Vec<_> =
             [route, method.as_str()].into_iter().chain(segments).take(MAX_SEGMENTS + 3).collect();
         let has_room = self.count < MAX_SHAPES;
@@ -44,12 +52,12 @@ impl Shapes {
             self.by_service.insert(service.to_owned(), Vec::new());
         }
         let shapes = self.by_service.get_mut(service)?;
-        if find(shapes, &words).is_none() && has_room {
+        if find(shapes, kind, &words).is_none() && has_room {
             self.count -= shapes.len();
-            add(shapes, service, &words);
+            add(shapes, name, &words);
             self.count += shapes.len();
         }
-        let at = find(shapes, &words)?;
+        let at = find(shapes, kind, &words)?;
         Some(&mut shapes[at].1)
     }
 
@@ -59,7 +67,7 @@ impl Shapes {
 }
 
 /// `**` marks a parameter that was found by its many words, and so stands for words too.
-fn find(shapes: &[(Vec<String>, Shape)], words: &[&str]) -> Option<usize> {
+fn find(shapes: &[(Vec<String>, Shape)], kind: &CallKind, words: &[&str]) -> Option<usize> {
     let fits = |own: &[String]| {
         own.len() == words.len()
             && own
@@ -67,24 +75,24 @@ fn find(shapes: &[(Vec<String>, Shape)], words: &[&str]) -> Option<usize> {
                 .zip(words)
                 .all(|(own, word)| own == word || (own == "**" && !word.is_empty()))
     };
-    shapes.iter().position(|(own, _)| fits(own))
+    shapes.iter().position(|(own, shape)| shape.kind == *kind && fits(own))
 }
 
-fn add(shapes: &mut Vec<(Vec<String>, Shape)>, service: &str, words: &[&str]) {
+fn add(shapes: &mut Vec<(Vec<String>, Shape)>, name: ShapeName<'_>, words: &[&str]) {
     let (mut words, mut counts): (Vec<String>, _) =
         (words.iter().map(|&word| word.into()).collect(), Counts::default());
-    for at in 2..words.len() {
-        let is_sibling = |own: &[String]| {
-            own.len() == words.len()
+    // The many methods of a gRPC service are no parameter.
+    for at in (2..words.len()).filter(|_| *name.kind != CallKind::Grpc) {
+        let is_sibling = |(own, shape): &(Vec<String>, Shape)| {
+            shape.kind == *name.kind
+                && own.len() == words.len()
                 && !own[at].is_empty()
                 && own[..at] == words[..at]
                 && own[at + 1..] == words[at + 1..]
         };
         let enough = WORDS_OF_A_PARAMETER[(at - 2).min(2)];
-        if shapes.iter().filter(|(own, _)| is_sibling(own)).count() >= enough {
-            shapes
-                .extract_if(.., |(own, _)| is_sibling(own))
-                .for_each(|(_, old)| counts += &old.counts);
+        if shapes.iter().filter(|own| is_sibling(own)).count() >= enough {
+            shapes.extract_if(.., |own| is_sibling(own)).for_each(|(_, old)| counts += &old.counts);
             "**".clone_into(&mut words[at]);
         }
     }
@@ -100,9 +108,14 @@ fn add(shapes: &mut Vec<(Vec<String>, Shape)>, service: &str, words: &[&str]) {
     };
     let pattern =
         format!("{} /{}", words[1], words[2..].iter().map(segment).collect::<Vec<_>>().join("/"));
-    let shape =
-        Shape { service: service.to_owned(), route: words[0].clone(), pattern, counts, is_guessed };
-    shapes.push((words, shape));
+    let (service, route, kind) = (name.service.to_owned(), words[0].clone(), name.kind.clone());
+    shapes.push((words, Shape { service, route, pattern, kind, counts, is_guessed }));
+}
+
+/// Of a gRPC service or method.
+fn is_identifier(segment: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.".contains(&byte);
+    segment.len() <= MAX_IDENTIFIER_BYTES && segment.bytes().all(is_plain)
 }
 
 /// As against an id, a token or anything else that is data. `v2` and `oauth2` are words.
@@ -124,7 +137,13 @@ mod tests {
         let mut shapes = Shapes::default();
         for path in paths {
             shapes
-                .of("a", "", &Method::GET, &path)
+                .of(ShapeName {
+                    service: "a",
+                    route: "",
+                    method: &Method::GET,
+                    path: &path,
+                    kind: &CallKind::Http,
+                })
                 .into_iter()
                 .for_each(|shape| shape.counts.calls += 1);
         }

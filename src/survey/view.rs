@@ -1,6 +1,9 @@
 //! What one sidecar has seen, as its admin port gives it.
+//!
+//! The command that reads it may be older or newer than the sidecar, so fields are only ever added,
+//! with a default.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
@@ -18,9 +21,18 @@ pub struct View {
     /// In Kubernetes: the spec of each known Service's policy, or null.
     pub policies: BTreeMap<String, Json>,
     pub shapes: Vec<Shape>,
+    /// Kept from older commands, which take whatever has hits for a plain GET.
+    #[serde(default)]
+    pub other_shapes: Vec<Shape>,
     /// The latest calls that were part of a trace.
     pub steps: Vec<Step>,
     pub has_dropped_steps: bool,
+    /// It was too busy to watch every call.
+    #[serde(default)]
+    pub has_gaps: bool,
+    /// How many CONNECTs each service got.
+    #[serde(default)]
+    pub tunnels: BTreeMap<String, u64>,
     pub forwarding: Forwarding,
     pub traffic: Traffic,
 }
@@ -31,18 +43,51 @@ pub struct Shape {
     /// The label of the route in the config that its calls were on, or nothing.
     pub route: String,
     pub pattern: String,
+    #[serde(default)]
+    pub kind: CallKind,
     pub counts: Counts,
     /// A parameter stands for many words, which may as well be different endpoints.
     pub is_guessed: bool,
 }
 
-#[derive(Clone, Default, Deserialize, Serialize)]
-pub struct Counts {
-    pub calls: u64,
+#[derive(Clone, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallKind {
+    #[default]
+    Http,
+    Grpc,
+    /// A query, with its name if it has one.
+    Graphql(Option<String>),
+}
+
+/// What caches would have made of some lookups.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Replay {
     /// By `TTL_SECONDS`.
     pub hits: [u64; 4],
     /// Hits whose answer was no longer the service's.
     pub wrong: [u64; 4],
+    /// Answers that differed from the last for their key, with no write to their path in between.
+    pub changed: u64,
+    /// And those with one.
+    pub rewritten: u64,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Counts {
+    pub calls: u64,
+    /// Those that a cache could have looked up, and that got a whole answer.
+    pub answered: u64,
+    /// Of those, the ones whose answer was not to be reused, and the ones that said `no-store`.
+    pub unshareable: u64,
+    pub no_store: u64,
+    #[serde(flatten)]
+    pub exact: Replay,
+    /// With these cookies left out of the key.
+    pub lean: Replay,
+    pub analytics: BTreeSet<String>,
     /// Misses that another caller had just got the same answer to, and the headers that differed.
     pub split: u64,
     pub split_by: BTreeMap<String, u64>,
@@ -50,17 +95,30 @@ pub struct Counts {
     pub split_rightly: u64,
     /// Lookups that joined a burst, so not its first.
     pub siblings: u64,
+    /// For each TTL, those that would have missed, like an earlier one of their burst.
+    pub siblings_beyond_cache: [u64; 4],
     pub bursts: u64,
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Step {
     pub trace: u64,
     pub service: String,
     pub pattern: String,
     /// Digests of its key and its answer, if that could travel.
     pub lookup: Option<(u64, u64)>,
+    /// A digest of the key without its headers, and `name=digest` for each of those.
+    pub resource: u64,
+    pub parts: String,
+    /// The size of the answer's body, and about what compression leaves of it.
+    pub bytes: usize,
+    pub packed_bytes: usize,
+    /// By its method and route, though it may be a GraphQL query.
     pub is_write: bool,
+    pub is_query: bool,
+    pub follows_write: bool,
     pub has_scope: bool,
     /// A bit for each TTL at which a cache would have had it.
     pub hits: u8,
@@ -98,12 +156,38 @@ pub struct Loop {
     pub requests: u64,
 }
 
-impl AddAssign<&Self> for Counts {
+impl Shape {
+    pub fn is_plain(&self) -> bool {
+        self.kind == CallKind::Http && !self.is_post()
+    }
+
+    pub fn is_post(&self) -> bool {
+        self.pattern.starts_with("POST ")
+    }
+}
+
+impl AddAssign<&Self> for Replay {
     fn add_assign(&mut self, other: &Self) {
-        self.calls += other.calls;
         for at in 0..TTL_SECONDS.len() {
             self.hits[at] += other.hits[at];
             self.wrong[at] += other.wrong[at];
+        }
+        self.changed += other.changed;
+        self.rewritten += other.rewritten;
+    }
+}
+
+impl AddAssign<&Self> for Counts {
+    fn add_assign(&mut self, other: &Self) {
+        self.calls += other.calls;
+        self.answered += other.answered;
+        self.unshareable += other.unshareable;
+        self.no_store += other.no_store;
+        self.exact += &other.exact;
+        self.lean += &other.lean;
+        self.analytics.extend(other.analytics.iter().cloned());
+        for at in 0..TTL_SECONDS.len() {
+            self.siblings_beyond_cache[at] += other.siblings_beyond_cache[at];
         }
         self.split += other.split;
         self.split_rightly += other.split_rightly;

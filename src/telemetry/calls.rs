@@ -2,9 +2,15 @@
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
+use parking_lot::Mutex;
+
 use super::table::{Labels, MetricFamily};
 use super::{Counter, METRICS};
-use crate::http::{Fingerprint, Outcome, Remedy, Request};
+use crate::http::{Fingerprint, Outcome, Reason, Remedy, Request};
+
+/// How many headers that split a route's key get a series of their own.
+const MAX_SPLITTERS: usize = 8;
+const FURTHER_SPLITTERS: &str = "(other)";
 
 /// As with a `RouteMeter`, a series appears with its first event.
 pub struct CallMeter {
@@ -12,6 +18,8 @@ pub struct CallMeter {
     asked: OnceLock<Arc<Counter>>,
     sent: OnceLock<Arc<Counter>>,
     saved: [OnceLock<Arc<Counter>>; Remedy::NAMES.len()],
+    unsaved: [OnceLock<Arc<Counter>>; Reason::NAMES.len()],
+    by_splitter: Mutex<Vec<(Arc<str>, Arc<Counter>)>>,
     observed: [[OnceLock<Arc<Counter>>; 3]; Remedy::NAMES.len()],
 }
 
@@ -25,24 +33,49 @@ impl CallMeter {
             asked: OnceLock::new(),
             sent: OnceLock::new(),
             saved: [const { OnceLock::new() }; _],
+            unsaved: [const { OnceLock::new() }; _],
+            by_splitter: Mutex::default(),
             observed: Default::default(),
         })
     }
 
     pub fn count_asked(&self) {
-        self.asked.get_or_init(|| self.series(&METRICS.calls_asked, None)).inc();
+        self.asked.get_or_init(|| self.series(&METRICS.calls_asked, &[])).inc();
     }
 
     pub fn count_sent(&self) {
-        self.sent.get_or_init(|| self.series(&METRICS.calls_sent, None)).inc();
+        self.sent.get_or_init(|| self.series(&METRICS.calls_sent, &[])).inc();
     }
 
     /// Also says so in the request's span.
     pub fn count_saved(&self, remedy: Remedy, request: &Request) {
         request.note(remedy);
         self.saved[remedy as usize]
-            .get_or_init(|| self.series(&METRICS.calls_saved, Some(remedy)))
+            .get_or_init(|| self.series(&METRICS.calls_saved, &[("remedy", remedy.name())]))
             .inc();
+    }
+
+    /// Also says so in the request's span.
+    pub fn count_unsaved(&self, request: &Request) {
+        let reason = request.reason();
+        let series = |header| {
+            self.series(&METRICS.calls_not_saved, &[("reason", reason.name()), ("header", header)])
+        };
+        let unnamed = |header| self.unsaved[reason.index()].get_or_init(|| series(header)).inc();
+        match reason.header() {
+            None => unnamed(""),
+            Some(name) => {
+                let mut named = self.by_splitter.lock();
+                if named.len() < MAX_SPLITTERS && named.iter().all(|(own, _)| own != name) {
+                    named.push((Arc::clone(name), series(name)));
+                }
+                let own = named.iter().find(|(own, _)| own == name);
+                own.map_or_else(|| unnamed(FURTHER_SPLITTERS), |(_, count)| count.inc())
+            }
+        };
+        if let Some(span) = request.span() {
+            span.notes.lock().reason = Some(reason);
+        }
     }
 
     /// Counts a call that `enforce` would have answered with `expected`, once the real answer is in.
@@ -63,21 +96,13 @@ impl CallMeter {
 
     pub fn count_observed(&self, remedy: Remedy, is_same: Option<bool>) {
         let at = is_same.map_or(2, usize::from);
-        let create = || {
-            let more =
-                [("remedy", remedy.name()), ("answer", ["different", "same", "unknown"][at])];
-            let labels = self
-                .labels
-                .iter()
-                .cloned()
-                .chain(more.map(|(name, value)| (name, value.to_owned())));
-            METRICS.observed_calls.series_or(labels.collect(), Counter::default)
-        };
+        let more = [("remedy", remedy.name()), ("answer", ["different", "same", "unknown"][at])];
+        let create = || self.series(&METRICS.observed_calls, &more);
         self.observed[remedy as usize][at].get_or_init(create).inc();
     }
 
-    fn series(&self, table: &MetricFamily<Counter>, remedy: Option<Remedy>) -> Arc<Counter> {
-        let remedy = remedy.map(|remedy| ("remedy", remedy.name().to_owned()));
-        table.series_or(self.labels.iter().cloned().chain(remedy).collect(), Counter::default)
+    fn series(&self, table: &MetricFamily<Counter>, more: &[(&'static str, &str)]) -> Arc<Counter> {
+        let more = more.iter().map(|&(name, value)| (name, value.to_owned()));
+        table.series_or(self.labels.iter().cloned().chain(more).collect(), Counter::default)
     }
 }

@@ -52,6 +52,7 @@ metrics! {
     calls_asked: MetricFamily<Counter> = "Calls that the app made";
     calls_sent: MetricFamily<Counter> = "Calls that left the pod";
     calls_saved: MetricFamily<Counter> = "Calls that needed no trip of their own, by remedy";
+    calls_not_saved: MetricFamily<Counter> = "Calls that had to be sent, by reason";
     observed_calls: MetricFamily<Counter> = "Calls that `enforce` would have saved, by how its answer compares";
     observed_refusals: MetricFamily<Counter> = "Requests that `enforce` would have refused";
     connections_accepted: MetricFamily<Counter> = "Connections accepted";

@@ -14,6 +14,7 @@ mod spool;
 mod table;
 mod tracer;
 mod traces;
+pub mod unsaved;
 
 pub use calls::CallMeter;
 pub use counted::Counted;

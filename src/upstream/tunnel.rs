@@ -11,7 +11,7 @@ use super::failure;
 use super::health::HealthSample;
 use super::pool::Pools;
 use super::send::MAX_ENDPOINTS_TRIED;
-use crate::http::{Body, Destination, Outcome, Problem, Request, Response, Route, Stage};
+use crate::http::{Body, Destination, Outcome, Problem, Reason, Request, Response, Route, Stage};
 use crate::net::Stream;
 use crate::net::tls::Alpn;
 use crate::route::Address;
@@ -22,9 +22,11 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+async fn serve(mut request: Request, next: impl Stage) -> Outcome {
     if request.method() == Method::CONNECT {
-        Box::pin(telemetry::sent::layer(service_fn(open)).send(request)).await
+        request.explain(Reason::Tunnel);
+        let counted = telemetry::unsaved::layer(telemetry::sent::layer(service_fn(open)));
+        Box::pin(counted.send(request)).await
     } else {
         next.send(request).await
     }

@@ -175,10 +175,15 @@ async fn short_of_files_the_longest_silent_connections_make_way() {
     for _ in 0..64 {
         idle.push(Raw::connect(sidecar.inbound()).await);
     }
-    // The last of these are turned away, perhaps before `connect` has returned.
-    let _more = crate::support::all([sidecar.inbound(); 32].map(TcpStream::connect)).await;
+    // Newcomers stay, so that they fill whatever descriptor the sidecar frees meanwhile.
+    let mut more = crate::support::all([sidecar.inbound(); 32].map(TcpStream::connect)).await;
+    eventually("the end of the oldest", async || {
+        more.push(TcpStream::connect(sidecar.inbound()).await);
+        let end = tokio::time::timeout(std::time::Duration::from_millis(100), idle[0].rest()).await;
+        end.is_ok_and(|rest| rest.unwrap().is_empty())
+    })
+    .await;
     eventually("room", async || is_served(&sidecar).await).await;
-    assert_eq!(idle[0].rest().await.unwrap(), "");
     idle[60].send(GET).await;
     assert_eq!(idle[60].message().await.status(), 200);
 }

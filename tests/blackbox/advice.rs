@@ -1,5 +1,10 @@
 //! `nearside advise`.
 
+mod bodies;
+mod keys;
+mod peers;
+mod traces;
+
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -28,6 +33,57 @@ fn parsed(yaml: &str) -> Value {
     serde_saphyr::from_str(yaml).unwrap()
 }
 
+fn predicted(advice: &str) -> f64 {
+    let (_, rest) = advice.split_once("Predicted saving: ").unwrap();
+    rest.split('%').next().unwrap().parse().unwrap()
+}
+
+fn advice_of(sidecar: &Sidecar, flags: &[&str]) -> String {
+    advise(&[sidecar.address("admin")], flags)
+}
+
+/// Merges the advice into the sidecar's config, and enforces it.
+async fn follow(sidecar: &Sidecar, advice: &str) {
+    let mut config = parsed(&std::fs::read_to_string(sidecar.path("nearside.yaml")).unwrap());
+    config["mode"] = "enforce".into();
+    for (name, service) in parsed(advice)["services"].as_object().into_iter().flatten() {
+        config["services"][name] = service.clone();
+        // A slow machine must not see answers expire that a fast one does not.
+        for route in config["services"][name]["routes"].as_array_mut().into_iter().flatten() {
+            if let Some(ttl) = route.pointer_mut("/cache/ttl") {
+                *ttl = "5m".into();
+            }
+        }
+    }
+    let line = |(key, value)| format!("{key}: {value}");
+    let lines: Vec<_> = config.as_object().unwrap().iter().map(line).collect();
+    sidecar.reload(&lines.join("\n")).await;
+    assert!(sidecar.logged("config rejected").is_empty());
+}
+
+/// Follows the advice and plays the traffic again. Gives the saving in percent, which is as predicted.
+async fn saving(sidecars: &[&Sidecar], advice: &str, traffic: impl AsyncFn()) -> f64 {
+    let total = async |name| {
+        let mut sum = 0;
+        for sidecar in sidecars {
+            sum += sidecar.metric(name, &[]).await;
+        }
+        f64::from(u32::try_from(sum).unwrap())
+    };
+    let counts = async || {
+        (total("nearside_calls_asked_total").await, total("nearside_calls_sent_total").await)
+    };
+    for sidecar in sidecars {
+        follow(sidecar, advice).await;
+    }
+    let before = counts().await;
+    traffic().await;
+    let after = counts().await;
+    let saved = 100.0 * (1.0 - (after.1 - before.1) / (after.0 - before.0));
+    assert!((predicted(advice) - saved).abs() <= 0.1 * saved, "{saved}% against\n{advice}");
+    saved
+}
+
 async fn observing(users: &Origin, routes: &str) -> Sidecar {
     let calling = Sidecar::calling_config(users, "").replace("[{ match: '/**',  }]", routes);
     Sidecar::in_front_of(users, &format!("mode: observe\nname: api\n{calling}")).await
@@ -52,8 +108,7 @@ async fn following_it_takes_the_demo_from_eight_calls_to_three_as_predicted() {
     assert_eq!(load(200).await, 8 * 200);
 
     let advice = advise(&demo.admins()[..6], &[]);
-    let (_, predicted) = advice.split_once("Predicted saving: ").unwrap();
-    let predicted: f64 = predicted.split('%').next().unwrap().parse().unwrap();
+    let predicted = predicted(&advice);
     let services = parsed(&advice)["services"].take();
     assert!(services["customers"]["routes"][0]["propagate"].is_object(), "{advice}");
     assert_eq!(services["deals"]["send_context"], true);

@@ -4,6 +4,7 @@ mod carrying;
 mod composed;
 mod facts;
 mod opentelemetry;
+mod travel;
 mod trust;
 mod writes;
 

@@ -50,6 +50,25 @@ fn it_measures_eight_five_and_three_inside_calls_and_loses_nothing() {
     let runs = report["runs"].as_array().unwrap().iter();
     let calls: Vec<_> = runs.map(|run| run["inside_calls_per_request"].clone()).collect();
     assert_eq!(json!(calls), json!([8.0, 5.0, 3.0, 8.0, 5.0, 3.0]));
+    let of_runs = |scene: &str, figure: &str| -> Vec<f64> {
+        report[scene]["runs"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|run| run[figure].as_f64().unwrap())
+            .collect()
+    };
+    let [plain, context, cached, _] = of_runs("mixed", "inside_calls_per_request")[..] else {
+        panic!()
+    };
+    assert!(plain > 7.4 && context < plain - 2.5 && cached < context, "{}", report["mixed"]);
+    let [0.0, 0.0, 0.0, 1.0..] = of_runs("mixed", "stale")[..] else {
+        panic!("{}", report["mixed"])
+    };
+    let [11.5..13.0, ..3.0] = of_runs("grpc", "inside_calls_per_request")[..] else {
+        panic!("{}", report["grpc"])
+    };
+    assert_eq!(of_runs("grpc", "stale"), [0.0, 0.0]);
     assert!(report["batching"]["calls"].as_u64() < report["batching"]["lookups"].as_u64());
     let events = |figure: &str| report["events"][figure].as_f64().unwrap();
     assert!((1.0..=10.0 + 50.0 * events("seconds")).contains(&events("delivered")));

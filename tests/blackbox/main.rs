@@ -34,6 +34,7 @@ mod observe;
 mod peers;
 mod reach;
 mod reads;
+mod reasons;
 mod release;
 mod reload;
 mod shed;

@@ -4,6 +4,7 @@ mod balancing;
 mod discovery;
 mod logins;
 mod peers;
+mod reads;
 mod retries;
 mod tls;
 

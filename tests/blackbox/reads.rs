@@ -3,7 +3,7 @@
 mod batch;
 mod connect;
 mod graphql;
-mod grpc;
+pub mod grpc;
 mod headers;
 mod peers;
 mod searches;

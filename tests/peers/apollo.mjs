@@ -1,5 +1,7 @@
-// Apollo Server and Apollo Client: `serve [as-shipped]` or `call ADDRESS text|hash|hash-by-get`.
+// Apollo Server and Apollo Client: `serve [as-shipped|steady]`, `call ADDRESS text|hash|hash-by-get`
+// or `browse ADDRESS`.
 // An answer says how often the server has resolved its field with those arguments, as in `tea#2`.
+// A steady server is as shipped too, and does not count.
 
 import { createHash } from "node:crypto";
 
@@ -7,25 +9,26 @@ const typeDefs = `
   type Query { item(name: String!): String, broken: String }
   type Mutation { rename: String }`;
 
-async function serve(asShipped) {
+async function serve(kind) {
   const { ApolloServer } = await import("@apollo/server");
   const { startStandaloneServer } = await import("@apollo/server/standalone");
   const off = await import("@apollo/server/plugin/disabled");
   const seen = {};
-  const counted = (name) => `${name}#${(seen[name] = (seen[name] ?? 0) + 1)}`;
+  const counted = (name) =>
+    kind === "steady" ? name : `${name}#${(seen[name] = (seen[name] ?? 0) + 1)}`;
   const resolvers = {
     Query: { item: (_, { name }) => counted(name), broken: () => new Error(counted("broken")) },
     Mutation: { rename: () => counted("rename") },
   };
   const plugins = [off.ApolloServerPluginUsageReportingDisabled()];
   // This plugin says `no-store` of every answer whose fields have no `@cacheControl`.
-  if (!asShipped) plugins.push(off.ApolloServerPluginCacheControlDisabled());
+  if (!kind) plugins.push(off.ApolloServerPluginCacheControlDisabled());
   const server = new ApolloServer({ typeDefs, resolvers, plugins });
   const { url } = await startStandaloneServer(server, { listen: { host: "127.0.0.1", port: 0 } });
   console.log(new URL(url).port);
 }
 
-async function call(address, form) {
+async function connect(address, form) {
   const { ApolloClient, HttpLink, InMemoryCache, gql } = await import("@apollo/client");
   const { PersistedQueryLink } = await import("@apollo/client/link/persisted-queries");
   const http = new HttpLink({ uri: `http://${address}/graphql` });
@@ -43,7 +46,18 @@ async function call(address, form) {
   const broken = () => query("query Broken { broken }");
   const rename = async () =>
     told(await client.mutate({ mutation: gql("mutation Rename { rename }"), ...options }));
+  return { item, broken, rename };
+}
 
+async function browse(address) {
+  const { item } = await connect(address, "hash");
+  let right = 0;
+  for (let page = 0; page < 100; page++) right += (await item(`${page % 5}`)) === `${page % 5}`;
+  console.log(`${right} right`);
+}
+
+async function call(address, form) {
+  const { item, broken, rename } = await connect(address, form);
   // The first use of a hash is refused, and is sent again with its text.
   console.log("first:", await item("new"), await broken(), await rename());
   console.log("queries:", await item("tea"), await item("jam"), await item("tea"));
@@ -53,4 +67,4 @@ async function call(address, form) {
 }
 
 const [role, ...rest] = process.argv.slice(2);
-await { serve, call }[role](...rest);
+await { serve, call, browse }[role](...rest);

@@ -31,6 +31,7 @@ async function get({ request }, respond) {
   if (request === "absent") {
     return respond({ code: grpc.status.NOT_FOUND, details: `100% ${answer}`, metadata });
   }
+  if (["shaky#1", "shaky#2"].includes(answer)) return respond({ code: grpc.status.UNAVAILABLE });
   if (request === "slow") {
     gate("arrived").open("");
     await gate("slow").opened;
@@ -136,5 +137,19 @@ async function call(address) {
   await outlast(client);
 }
 
+async function retry(address) {
+  const retryPolicy = {
+    maxAttempts: 3,
+    initialBackoff: "0.01s",
+    maxBackoff: "0.01s",
+    backoffMultiplier: 1,
+    retryableStatusCodes: ["UNAVAILABLE"],
+  };
+  const config = { methodConfig: [{ name: [{ service: "Shop" }], retryPolicy }] };
+  const options = { "grpc.service_config": JSON.stringify(config) };
+  const client = new grpc.Client(address, grpc.credentials.createInsecure(), options);
+  console.log(await ask(client, "shaky"), await ask(client, "shaky"));
+}
+
 const [role, address] = process.argv.slice(2);
-await { serve, call }[role](address);
+await { serve, call, retry }[role](address);

@@ -4,6 +4,7 @@ An answer is the request's message and how often the server has seen it, as in `
 shop.mjs is the same pair in grpc-js, and prints the same.
 """
 
+import json
 import queue
 import sys
 import threading
@@ -37,6 +38,8 @@ def get(request: bytes, context: grpc.ServicerContext) -> bytes:
     context.set_trailing_metadata([("shelf", "top"), ("sum-bin", b"\x00\xff")])
     if request == b"absent":
         context.abort(grpc.StatusCode.NOT_FOUND, f"100% {answer.decode()}")
+    if answer in (b"shaky#1", b"shaky#2"):
+        context.abort(grpc.StatusCode.UNAVAILABLE, "try again")
     if request == b"slow":
         gate(b"arrived").set()
         gate(b"slow").wait()
@@ -145,5 +148,20 @@ def refuse_gzip(address: str) -> None:
         print(ask(grpc.insecure_channel(address, options), b"big" + PADDING).split("#")[0])
 
 
+def retry(address: str) -> None:
+    """The server fails the first two tries, and the library makes a third."""
+    policy = {
+        "maxAttempts": 3,
+        "initialBackoff": "0.01s",
+        "maxBackoff": "0.01s",
+        "backoffMultiplier": 1,
+        "retryableStatusCodes": ["UNAVAILABLE"],
+    }
+    config = {"methodConfig": [{"name": [{"service": "Shop"}], "retryPolicy": policy}]}
+    channel = grpc.insecure_channel(address, [("grpc.service_config", json.dumps(config))])
+    print(ask(channel, b"shaky"), ask(channel, b"shaky"))
+
+
 if __name__ == "__main__":
-    {"serve": serve, "call": call, "refuse-gzip": refuse_gzip}[sys.argv[1]](*sys.argv[2:])
+    roles = {"serve": serve, "call": call, "refuse-gzip": refuse_gzip, "retry": retry}
+    roles[sys.argv[1]](*sys.argv[2:])

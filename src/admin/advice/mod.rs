@@ -1,24 +1,41 @@
 //! Turns what sidecars have seen into a config, with the evidence in comments.
 
+mod batches;
+mod caching;
+mod confirmed;
+mod descriptors;
+mod graphql;
 mod inbound;
 mod lookups;
+mod passing;
+mod routes;
+mod seen;
+mod splits;
 mod traces;
 mod words;
 mod write;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value as Json;
 
+pub use self::confirmed::Confirmed;
+pub use self::descriptors::Descriptors;
 use self::words::{count, share};
-use crate::route::Pattern;
 use crate::survey::view::{Shape, View};
+
+/// Fewer cases than this prove nothing.
+const ENOUGH: u64 = 20;
 
 pub struct Advice {
     views: Vec<View>,
+    confirmed: Confirmed,
     /// The one that saves most is first.
     suggestions: Vec<Suggestion>,
+    /// The queries of one GraphQL endpoint are one shape.
     shapes: Vec<Shape>,
+    /// By shape: the only queries that may be shared.
+    operations: BTreeMap<usize, Vec<String>>,
     calls: u64,
     saved: u64,
 }
@@ -36,49 +53,55 @@ enum Change {
     /// It is for a person to act on.
     #[default]
     None,
-    Route {
-        shape: usize,
-        key: &'static str,
-        value: Json,
-        send_context: BTreeSet<String>,
-    },
+    Route(RouteChange),
     Limits {
         view: usize,
         limits: Vec<Json>,
     },
 }
 
+#[derive(Default)]
+struct RouteChange {
+    shape: usize,
+    keys: Vec<(&'static str, Json)>,
+    send_context: BTreeSet<String>,
+    /// Beyond what the shape's other changes do.
+    saves: u64,
+}
+
 impl Advice {
-    pub fn new(views: Vec<View>) -> Self {
-        let mut shapes: Vec<Shape> = Vec::new();
-        for shape in views.iter().flat_map(|view| &view.shapes) {
-            match shapes.iter_mut().find(|own| {
-                (&own.service, &own.pattern, &own.route)
-                    == (&shape.service, &shape.pattern, &shape.route)
-            }) {
-                Some(own) => {
-                    own.counts += &shape.counts;
-                    own.is_guessed |= shape.is_guessed;
-                }
-                None => shapes.push(shape.clone()),
-            }
-        }
+    pub fn new(views: Vec<View>, confirmed: Confirmed) -> Self {
         let mut advice = Self {
             calls: views.iter().map(|view| view.forwarding.calls).sum(),
+            shapes: merged_shapes(&views),
             views,
-            shapes,
+            confirmed,
+            operations: BTreeMap::new(),
             suggestions: Vec::new(),
             saved: 0,
         };
-        let repeats = traces::repeats(&advice.views);
+        advice.join_queries();
+        let traces = traces::findings(&advice);
         for at in 0..advice.shapes.len() {
-            let (suggestions, saved) = lookups::suggest(&advice, at, &repeats);
+            let suggestions = lookups::suggest(&advice, at, &traces);
             advice.suggestions.extend(suggestions);
-            advice.saved += saved;
         }
+        advice.saved = advice.route_changes().map(|change| change.saves).sum();
+        advice.suggestions.extend(seen::tunnels(&advice.views));
         advice.suggestions.extend(inbound::suggest(&advice.views));
         advice.suggestions.sort_by_key(|one| std::cmp::Reverse(one.saves));
         advice
+    }
+
+    fn route_changes(&self) -> impl Iterator<Item = &RouteChange> {
+        self.suggestions.iter().filter_map(|one| match &one.change {
+            Change::Route(change) => Some(change),
+            Change::None | Change::Limits { .. } => None,
+        })
+    }
+
+    fn has_changes(&self) -> bool {
+        self.suggestions.iter().any(|one| !matches!(one.change, Change::None))
     }
 
     fn seconds(&self) -> u64 {
@@ -96,6 +119,7 @@ impl Advice {
             ),
             format!("Predicted saving: {} of the calls.", share(self.saved, self.calls)),
         ];
+        lines.extend(seen::caveats(self));
         if self.suggestions.is_empty() {
             lines.push("Nothing to suggest yet.".to_owned());
         }
@@ -108,71 +132,37 @@ impl Advice {
             lines.extend([String::new(), format!("{rank}. {}{saves}", one.title)]);
             lines.extend(one.evidence.iter().map(|line| format!("   {line}")));
         }
+        lines.extend(seen::remainder(self));
         lines
     }
+}
 
-    /// A service as the first sidecar that lists it has it.
-    fn service(&self, name: &str) -> &Json {
-        let mut listed = self.views.iter().map(|view| &view.config["services"][name]);
-        listed.find(|own| own.is_object()).unwrap_or(&Json::Null)
+impl Suggestion {
+    fn remark(saves: u64, title: String, evidence: Vec<String>) -> Self {
+        Self { saves, title, evidence, change: Change::None }
     }
+}
 
-    /// The route in the config that a shape's calls were on.
-    fn route(&self, shape: &Shape) -> &Json {
-        let own = self.service(&shape.service).get("routes");
-        let routes =
-            own.or_else(|| self.section("service_defaults").get("routes")).and_then(Json::as_array);
-        routes
-            .into_iter()
-            .flatten()
-            .find(|route| label(route) == shape.route)
-            .unwrap_or(&Json::Null)
-    }
-
-    /// Why a route for this shape could reach further than its evidence does.
-    fn obstacle(&self, shape: &Shape) -> Option<&'static str> {
-        let patterns = self.route(shape)["match"].as_array();
-        let is_covered = patterns.is_none_or(|all| {
-            all.iter().filter_map(Json::as_str).any(|own| covers(own, &shape.pattern))
-        });
-        let listed =
-            self.views.iter().filter_map(|view| view.config["services"].get(&shape.service));
-        let mut routes = listed.map(|service| &service["routes"]);
-        let has_defaults =
-            self.section("service_defaults").as_object().is_some_and(|own| !own.is_empty());
-        match routes.next() {
-            _ if shape.is_guessed => {
-                Some("its parameter stands for many words, which may be different endpoints")
+fn merged_shapes(views: &[View]) -> Vec<Shape> {
+    let mut shapes: Vec<Shape> = Vec::new();
+    for shape in views.iter().flat_map(|view| view.shapes.iter().chain(&view.other_shapes)) {
+        match shapes.iter_mut().find(|own| is_same_place(own, shape) && own.kind == shape.kind) {
+            Some(own) => {
+                own.counts += &shape.counts;
+                own.is_guessed |= shape.is_guessed;
             }
-            _ if !is_covered => {
-                Some("its calls were on a route that is narrower than this pattern")
-            }
-            Some(first) if routes.any(|other| other != first) => {
-                Some("the sidecars have different routes for this service")
-            }
-            None if has_defaults => {
-                Some("listing this host would bring it under `service_defaults`")
-            }
-            _ => None,
+            None => shapes.push(shape.clone()),
         }
     }
-
-    fn section(&self, key: &str) -> &Json {
-        self.views.iter().find_map(|view| view.config.get(key)).unwrap_or(&Json::Null)
-    }
+    shapes
 }
 
-/// Whether `wide` matches every GET that `narrow` does.
-fn covers(wide: &str, narrow: &str) -> bool {
-    let both = wide.parse::<Pattern>().ok().zip(narrow.strip_prefix("GET "));
-    both.is_some_and(|(wide, path)| wide.matches(&http::Method::GET, path))
+fn is_same_place(one: &Shape, other: &Shape) -> bool {
+    (&one.service, &one.pattern, &one.route) == (&other.service, &other.pattern, &other.route)
 }
 
-fn label(route: &Json) -> &str {
-    [&route["name"], &route["match"][0], &route["match"]]
-        .into_iter()
-        .find_map(Json::as_str)
-        .unwrap_or_default()
+fn is_worth_it(saved: u64, calls: u64) -> bool {
+    saved >= ENOUGH && saved * 10 >= calls
 }
 
 fn name_of(view: &View) -> &str {

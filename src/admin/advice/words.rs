@@ -1,4 +1,4 @@
-//! Numbers as people read them.
+//! Numbers and names as people read them.
 
 pub fn count(number: u64) -> String {
     let digits = number.to_string();
@@ -14,4 +14,8 @@ pub fn share(part: u64, whole: u64) -> String {
         small @ ..100 => format!("0.{small:02}%"),
         large => format!("{}.{}%", large / 100, large % 100 / 10),
     }
+}
+
+pub fn quoted(names: impl IntoIterator<Item = impl std::fmt::Display>, between: &str) -> String {
+    names.into_iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(between)
 }

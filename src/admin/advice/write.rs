@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::{Advice, Change, covers, label, name_of};
+use super::routes::{covers, label, shares_posts};
+use super::{Advice, Change, RouteChange, name_of};
 use crate::config::Policy;
 use crate::survey::view::Shape;
 
@@ -12,13 +13,17 @@ impl Advice {
     pub fn as_config(&self) -> String {
         let mut notes = [
             "",
-            "Merge this into your config, and then remove `mode: observe`. Each service below replaces the one of its",
+            "Merge this into your config, and remove any `mode: observe`. Each service below replaces the one of its",
             "name, wherever that is written, and shows variables with their values. The limits are new ones.",
             "`caller`, `context` and `tls` are only here to make this file valid.",
         ]
         .map(str::to_owned)
         .to_vec();
         let mut config = json!({ "version": 1 });
+        if !self.has_changes() {
+            let notes = ["", "There is nothing to merge yet."].map(str::to_owned);
+            return comments(self.summary().into_iter().chain(notes)) + "\n" + &yaml(&config);
+        }
         for key in ["caller", "context", "tls"] {
             config[key] = self.section(key).clone();
         }
@@ -94,12 +99,10 @@ impl Advice {
 
     fn changed_services(&self) -> Vec<&str> {
         let mut names = Vec::new();
-        for suggestion in &self.suggestions {
-            if let Change::Route { shape, send_context, .. } = &suggestion.change {
-                names.extend(
-                    send_context.iter().chain([&self.shapes[*shape].service]).map(String::as_str),
-                );
-            }
+        for RouteChange { shape, send_context, .. } in self.route_changes() {
+            names.extend(
+                send_context.iter().chain([&self.shapes[*shape].service]).map(String::as_str),
+            );
         }
         names.sort_unstable();
         names.dedup();
@@ -107,10 +110,7 @@ impl Advice {
     }
 
     fn change_service(&self, name: &str, service: &mut Json) {
-        for suggestion in &self.suggestions {
-            let Change::Route { shape, key, value, send_context } = &suggestion.change else {
-                continue;
-            };
+        for RouteChange { shape, keys, send_context, .. } in self.route_changes() {
             if send_context.contains(name) {
                 service["send_context"] = true.into();
             }
@@ -139,7 +139,16 @@ impl Advice {
                 }
             }
             let own = route_for(&mut routes, shape);
-            routes[own][key] = value.clone();
+            for (key, value) in keys {
+                routes[own][key] = tidied(value.clone());
+            }
+            // The two exclude each other.
+            if let Some(route) = routes[own]
+                .as_object_mut()
+                .filter(|own| own.get("graphql").is_some_and(Json::is_object))
+            {
+                route.remove("read_only");
+            }
             service["routes"] = routes.into();
         }
     }
@@ -159,7 +168,8 @@ impl Advice {
 
 /// Finds or adds the route that has the shape's pattern alone. A new one goes just before the route
 /// that its calls were on, with that route's other keys.
-fn route_for(routes: &mut Vec<Json>, Shape { pattern, route: was_on, .. }: &Shape) -> usize {
+fn route_for(routes: &mut Vec<Json>, shape: &Shape) -> usize {
+    let Shape { pattern, route: was_on, .. } = shape;
     let is_own = |route: &Json| match &listed(route["match"].clone())[..] {
         [Json::String(own)] => covers(own, pattern) && covers(pattern, own) && !own.ends_with("**"),
         _ => false,
@@ -167,8 +177,16 @@ fn route_for(routes: &mut Vec<Json>, Shape { pattern, route: was_on, .. }: &Shap
     routes.iter().position(is_own).unwrap_or_else(|| {
         let at = routes.iter().position(|route| label(route) == was_on).unwrap_or(routes.len());
         let mut route = routes.get(at).and_then(Json::as_object).cloned().unwrap_or_default();
-        // These are about the old pattern.
-        route.retain(|key, _| !["name", "invalidates", "batch"].contains(&key.as_str()));
+        let shared_these = !shape.is_post() || routes.get(at).is_some_and(shares_posts);
+        route.retain(|key, _| match key.as_str() {
+            // These are about the old pattern.
+            "name" | "batch" => false,
+            // Mutations go to the path of the queries.
+            "invalidates" => shape.is_post(),
+            // They were meant for its GETs, and `read_only` would turn them on for these.
+            "cache" | "propagate" => shared_these,
+            _ => true,
+        });
         route.insert("match".into(), pattern.as_str().into());
         routes.insert(at, route.into());
         at

@@ -226,8 +226,12 @@ fn default_carried_headers() -> List<FieldName> {
 }
 
 /// Leaves room under nginx's 8 KiB for one field, and gRPC's 8 KiB for all of them.
+impl Context {
+    pub const DEFAULT_MAX_HEADER: Size = Size(6 << 10);
+}
+
 fn default_max_header() -> Size {
-    Size(6 << 10)
+    Context::DEFAULT_MAX_HEADER
 }
 
 fn default_prefix() -> String {

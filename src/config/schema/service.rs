@@ -86,6 +86,9 @@ section! {
     pub struct Graphql {
         /// The names of the queries whose answers are shared. Default: every query.
         pub operations: Option<List<String>>,
+        /// Shares answers that say `Cache-Control: no-store`, as Apollo Server's do by default.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub ignore_no_store: bool,
     }
 
     /// Keeps answers in this pod's memory.
@@ -164,6 +167,8 @@ impl Service {
 }
 
 impl Route {
+    pub const DEFAULT_MAX_BODY: usize = 64 << 10;
+
     pub fn label(&self) -> String {
         super::label(self.name.as_deref(), &self.patterns)
     }

@@ -22,6 +22,7 @@ use crate::net::SocketAddresses;
 use crate::net::tls::{Acceptor, TlsError};
 use crate::route::{Address, PathReadings, Peer};
 use crate::shed::Shedder;
+use crate::survey::SurveyPolicy;
 use crate::telemetry::RouteMeter;
 use crate::upstream::timeout;
 
@@ -119,6 +120,7 @@ impl<'a> InboundRules<'a> {
             &route.label,
         );
         self.common.attach_to(&mut route, meter, None);
+        route.attach(SurveyPolicy::inbound(&self.common.survey, &self.common.config).map(Arc::new));
         route.attach(Some(Arc::clone(&self.peers)));
         route.attach(self.deny.clone());
         route.attach((!self.limits.is_empty()).then(|| Arc::clone(self.limits)));

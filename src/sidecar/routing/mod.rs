@@ -18,12 +18,12 @@ use crate::cache::Cache;
 use crate::caller::CallerResolver;
 use crate::config::{Config, Mode, Patience, Protocol};
 use crate::context::Context;
-use crate::http::{CallerNames, Destination, Direction, Problem, Request, Route, Stage};
+use crate::http::{Destination, Direction, Problem, Request, Route, Stage};
 use crate::kube::AddressInfo;
 use crate::net::SocketAddresses;
 use crate::net::tls::Acceptor;
 use crate::route::Peer;
-use crate::survey::{self, Survey};
+use crate::survey::Survey;
 use crate::telemetry::{self, CallMeter, RequestTracer, RouteMeter};
 
 /// The settings of one port.
@@ -115,7 +115,7 @@ pub struct Common {
     pub cache: Arc<Cache>,
     pub resolver: Arc<CallerResolver>,
     pub context: Option<Arc<Context>>,
-    pub survey: Option<Arc<Survey>>,
+    pub survey: Arc<Survey>,
     pub tracer: Option<Arc<RequestTracer>>,
 }
 
@@ -126,9 +126,5 @@ impl Common {
         route.attach(Some(Arc::new(telemetry::request::TelemetryPolicy { meter, calls, tracer })));
         let names_callers = self.resolver.is_on() && self.config.mode != Mode::Bypass;
         route.attach(names_callers.then(|| Arc::clone(&self.resolver)));
-        let is_surveyed = route.is_observed() || route.direction == Direction::Inbound;
-        let policy =
-            |survey| survey::SurveyPolicy { survey, names: CallerNames::new(&self.config.caller) };
-        route.attach(self.survey.clone().filter(|_| is_surveyed).map(policy).map(Arc::new));
     }
 }

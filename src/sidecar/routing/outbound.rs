@@ -48,8 +48,10 @@ impl Router for OutboundRouter {
             fields::remove_where(request.headers_mut(), |name| name == PROXY_AUTHORIZATION);
         }
         let asked = target::host_and_port(request);
+        let is_local = matches!(asked, Some(("127.0.0.1" | "localhost" | "[::1]", _)));
         let (service, destination) =
             self.directory.resolve(asked, self.only.as_deref(), original_dst)?;
+        request.hints_mut().names_own_port = is_local && self.only.is_some();
         request.set_route(service.routes.find(request), destination);
         Ok(())
     }

@@ -6,10 +6,11 @@ use super::Common;
 use super::client::ServiceClient;
 use crate::batch::Batcher;
 use crate::cache::{self, invalidation};
-use crate::config::{self, Balance};
+use crate::config::{self, Balance, Mode};
 use crate::context::{self, facts::FactPolicy};
 use crate::http::{Direction, Route, RouteTable, Sharing};
 use crate::reads::ReadPolicy;
+use crate::survey::SurveyPolicy;
 use crate::telemetry::{CallMeter, RouteMeter};
 use crate::upstream::timeout;
 
@@ -30,6 +31,7 @@ struct RouteBuilder<'a> {
     context: Option<Arc<context::ContextPolicy>>,
     /// Whether a cache, here or in another sidecar, may hold what a write outdates.
     minds_writes: bool,
+    has_cache_or_facts: bool,
 }
 
 impl OutboundService {
@@ -59,6 +61,7 @@ impl OutboundService {
                 .as_ref()
                 .map(|own| Arc::new(context::ContextPolicy::new(own, &name, has_facts))),
             minds_writes: has_cache || (common.cache.publisher().is_some() && !name.is_empty()),
+            has_cache_or_facts: has_cache || has_facts,
         };
         let build = |route| builder.build(route, previous.and_then(|old| old.route_like(route)));
         let routes = RouteTable {
@@ -96,17 +99,21 @@ fn is_same_server(old: &config::Service, new: &config::Service) -> bool {
 impl RouteBuilder<'_> {
     fn build(&self, own: &config::Route, unchanged: Option<&Route>) -> Arc<Route> {
         let Self { name, service, client, common, .. } = *self;
+        let mode = own.mode.unwrap_or(common.config.mode);
         let mut route = Route {
             service: Arc::clone(name),
             name: own.name.clone(),
             label: own.label(),
             patterns: own.patterns.to_vec(),
-            mode: own.mode.unwrap_or(common.config.mode),
+            mode,
             sidecar_mode: common.config.mode,
             sharing: Sharing::new(own.share, own),
             is_read_only: own.read_only,
             is_stream: own.stream,
             sends_context: service.send_context == Some(true) && common.context.is_some(),
+            explains_bypass: self.has_cache_or_facts
+                && mode == Mode::Enforce
+                && (own.cache.is_some() || own.batch.is_none()),
             ..Route::default()
         };
         let calls =
@@ -126,6 +133,7 @@ impl RouteBuilder<'_> {
         common.attach_to(&mut route, meter, Some(Arc::clone(&calls)));
         route.attach(Some(Arc::clone(&client.policy)));
         route.attach(self.context.clone());
+        route.attach(SurveyPolicy::outbound(&common.survey, own, mode).map(Arc::new));
         route.attach(ReadPolicy::new(own, &common.config.cache).map(Arc::new));
         if let Some(Balance::Hash(by)) = &service.balance {
             route.attach(Some(Arc::new(by.clone())));

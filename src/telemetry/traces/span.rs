@@ -37,6 +37,10 @@ pub fn span(record: &Record, span: &SpanHandle) -> SpanData {
         Direction::Inbound => (SpanKind::Server, server_attributes(record)),
         Direction::Outbound => (SpanKind::Client, client_attributes(record, notes.remedy)),
     };
+    if let Some(reason) = &notes.reason {
+        attributes.text("nearside.not_saved", Some(reason.name()));
+        attributes.text("nearside.not_saved.header", reason.header().map(AsRef::as_ref));
+    }
     add_common(&mut attributes, record);
     if record.is_grpc {
         add_grpc(&mut attributes, record);

@@ -156,3 +156,13 @@ async fn the_http_cache_tests_suite_fails_only_where_it_is_meant_to() {
     );
     assert!(score["optimal"]["passed"].as_u64() >= Some(70));
 }
+
+#[tokio::test]
+async fn max_stale_gets_an_expired_answer_that_has_no_validator() {
+    let users = Origin::counting(&[("cache-control", "max-age=100"), ("age", "130")]).await;
+    let sidecar = Sidecar::calling(&users, "cache: {}").await;
+    let with = |directive| sidecar.call("/").header("cache-control", directive).text();
+
+    assert_eq!([sidecar.call("/").text().await, with("max-stale=20").await], ["1", "2"]);
+    assert_eq!(with("max-stale=100").await, "2");
+}

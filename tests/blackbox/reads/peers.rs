@@ -137,3 +137,35 @@ async fn requests_and_axios_share_the_answers_to_their_searches() {
         assert_eq!(output, format!("1 {tea}\n2 {jam}\n"), "{client}");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs node and python3, with the packages of tests/peers"]
+async fn a_grpc_clients_own_retries_get_through_and_their_answer_is_shared() {
+    for (server, client) in [(GRPCIO, GRPC_JS), (GRPC_JS, GRPCIO)] {
+        let output = shop(server, "exact").await.output(&format!("{client} retry ADDRESS")).await;
+        assert_eq!(output, "shaky#3 top 00ff shaky#3 top 00ff\n", "{client}");
+    }
+}
+
+/// A sidecar that inspects CONNECT, and has the server as `app`.
+async fn proxy_for(app: SocketAddr, route: &str) -> Sidecar {
+    Sidecar::start(&format!(
+        "outbound: {{ listen: '127.0.0.1:0', connect: inspect, unlisted: deny }}\n\
+         services: {{ app: {{ endpoints: ['{app}'], routes: [{{ {route}, read_only: true, cache: {{ ttl: 10m }} }}] }} }}"
+    ))
+    .await
+}
+
+#[tokio::test]
+#[ignore = "needs node and python3, with the packages of tests/peers"]
+async fn clients_that_always_tunnel_are_served_inside_their_connect() {
+    let (_server, app) = Program::serve("python3 search.py serve");
+    let sidecar = proxy_for(app, "match: POST /products/_search").await;
+    let output = Program::output(&format!("node fetch.mjs {} 1 2 1", sidecar.outbound())).await;
+    assert_eq!(output, "1 1\n2 2\n1 1\n");
+
+    let (_server, app) = Program::serve("python3 shop.py serve");
+    let sidecar = proxy_for(app, "match: POST /Shop/Get").await;
+    let command = format!("env grpc_proxy=http://{} {GRPC_JS} retry app:80", sidecar.outbound());
+    assert_eq!(Program::output(&command).await, "shaky#3 top 00ff shaky#3 top 00ff\n");
+}

@@ -76,3 +76,10 @@ pub async fn all<T: Send + 'static>(
     }
     results
 }
+
+/// Bytes that do not compress, and are the same each time.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+    bytes
+}

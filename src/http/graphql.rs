@@ -12,7 +12,7 @@ use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::http::Request;
+use super::{Request, coding};
 
 const MAX_TOKENS: usize = 15_000;
 const MAX_DEPTH: usize = 64;
@@ -154,6 +154,18 @@ pub fn selected_query(document: &str, selected: Option<&str>) -> Option<QueryNam
 /// Other answers, such as those to `@defer`, are streams.
 pub fn is_json(response: &HeaderMap) -> bool {
     media_type(response).is_some_and(|kind| kind == "application/json" || kind.ends_with("+json"))
+}
+
+/// As `is_success`, for a body that may be compressed.
+pub fn is_good(response: &HeaderMap, body: &[u8]) -> bool {
+    let mut codings = response.get_all(CONTENT_ENCODING).iter();
+    match (codings.next(), codings.next()) {
+        (None, _) => is_success(body),
+        (Some(used), None) => {
+            coding::decode(used.as_bytes(), body).is_some_and(|text| is_success(&text))
+        }
+        (Some(_), Some(_)) => false,
+    }
 }
 
 pub fn is_success(answer: &[u8]) -> bool {

@@ -1,28 +1,28 @@
-//! The demo's services. They know nothing of the mesh: they only forward the trace headers.
+//! The six HTTP services. They know nothing of the mesh: they only forward the trace headers.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, HOST};
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use serde::Serialize;
-use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep_until};
 
+use super::app::{self, ServiceCounts};
 use super::client::DemoClient;
 use super::load::fetch_from;
-use super::{DemoError, data};
+use super::{DemoError, cpu, data};
 use crate::config::Listen;
-use crate::http::server::{self, Handler};
+use crate::http::server::Handler;
 use crate::http::{Body, Request, Response};
-use crate::net::{self, Connections, Stream};
+use crate::net;
 use crate::route::Address;
 
 /// What `users` and `customers` can each serve when their capacity is limited.
@@ -35,6 +35,8 @@ pub enum SimulatedCapacity {
     /// Lookups queue for a database.
     Limited,
     Free,
+    /// Each lookup takes this much real CPU.
+    Computed(Duration),
 }
 
 impl SimulatedCapacity {
@@ -42,6 +44,7 @@ impl SimulatedCapacity {
         match self {
             Self::Limited => "limited capacity",
             Self::Free => "free lookups",
+            Self::Computed(_) => "mixed traffic",
         }
     }
 }
@@ -49,67 +52,27 @@ impl SimulatedCapacity {
 /// Where an app sends its calls to each service.
 pub type Routes = HashMap<&'static str, SocketAddr>;
 
-/// Runs on a thread of its own, until dropped.
-pub struct DemoApp {
-    pub address: SocketAddr,
-    pub routes: Arc<OnceLock<Routes>>,
-    _stop: oneshot::Sender<()>,
-}
-
-struct DemoService {
+pub struct DemoService {
     name: &'static str,
     capacity: SimulatedCapacity,
-    inside_calls: Arc<AtomicU64>,
+    counts: Arc<ServiceCounts>,
     /// With none, it calls the others by name.
     routes: Option<Arc<OnceLock<Routes>>>,
     client: DemoClient,
     database_free_at: Cell<Instant>,
-}
-
-impl DemoApp {
-    pub fn start(
-        name: &'static str,
-        capacity: SimulatedCapacity,
-        inside_calls: Arc<AtomicU64>,
-    ) -> io::Result<Self> {
-        let socket = net::bind(Listen::loopback(0).0)?;
-        let (stop, stopped) = oneshot::channel();
-        let app = Self { address: socket.local_addr()?, routes: Arc::default(), _stop: stop };
-        let routes = Arc::clone(&app.routes);
-        std::thread::Builder::new().name(name.to_owned()).spawn(move || {
-            net::runtime()?.block_on(async {
-                let service = DemoService::new(name, capacity, inside_calls, Some(routes));
-                tokio::select! {
-                    ended = listen(socket, Rc::new(service)) => ended,
-                    _ = stopped => Ok(()),
-                }
-            })
-        })?;
-        Ok(app)
-    }
+    /// Of the customers that have been written to.
+    versions: RefCell<HashMap<usize, u64>>,
 }
 
 /// Serves one of the services by itself, as in a pod.
 pub async fn serve_alone(name: &'static str, listen_on: Listen) -> io::Result<()> {
     let service = DemoService::new(name, SimulatedCapacity::Free, Arc::default(), None);
-    listen(net::bind(listen_on.0)?, Rc::new(service)).await
+    app::listen(net::bind(listen_on.0)?, service).await
 }
 
-async fn listen(socket: std::net::TcpListener, service: Rc<DemoService>) -> io::Result<()> {
-    let connections = Arc::new(Connections::default());
-    net::accept_until_closing(socket, &connections.enter(None), |accepted| {
-        let Ok(net::Accepted { socket, peer, .. }) = accepted else { return };
-        let (guard, session) = (connections.enter(Some(peer)), DemoSession(Rc::clone(&service)));
-        spawn_local(async move { server::serve(Stream::tcp(socket), session, &guard).await });
-    })
-    .await
-}
-
-struct DemoSession(Rc<DemoService>);
-
-impl Handler for DemoSession {
+impl Handler for DemoService {
     async fn handle(self: Rc<Self>, request: Request, _now: Instant) -> Response {
-        let (status, body) = match self.0.answer(&request).await {
+        let (status, body) = match self.answer(&request).await {
             Ok(Some(json)) => (StatusCode::OK, json),
             Ok(None) => (StatusCode::NOT_FOUND, r#""no such page""#.to_owned()),
             Err(error) => {
@@ -119,7 +82,7 @@ impl Handler for DemoSession {
         let mut response = Response::new(Body::Whole(body.into()));
         *response.status_mut() = status;
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if data::MIDDLE.contains(&self.0.name) {
+        if data::MIDDLE.contains(&self.name) {
             // Their answers stand for live data.
             response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         }
@@ -128,26 +91,35 @@ impl Handler for DemoSession {
 }
 
 impl DemoService {
-    fn new(
+    pub fn new(
         name: &'static str,
         capacity: SimulatedCapacity,
-        inside_calls: Arc<AtomicU64>,
+        counts: Arc<ServiceCounts>,
         routes: Option<Arc<OnceLock<Routes>>>,
     ) -> Self {
         let (client, database_free_at) = (DemoClient::default(), Instant::now().into());
-        Self { name, capacity, inside_calls, routes, client, database_free_at }
+        Self {
+            name,
+            capacity,
+            counts,
+            routes,
+            client,
+            database_free_at,
+            versions: RefCell::default(),
+        }
     }
 
     async fn answer(self: &Rc<Self>, request: &Request) -> Result<Option<String>, DemoError> {
         let headers = request.headers();
         let named = |name| headers.get(name).and_then(|id| id.to_str().ok()).unwrap_or("1");
-        let customer =
-            || self.call("customers", format!("/customers/{}", named("x-customer-id")), headers);
+        let customer_path = || format!("/customers/{}", named("x-customer-id"));
+        let customer = || self.call("customers", customer_path(), headers);
+        let is_write = request.method() == Method::PUT;
         if request.uri().path() == "/calls" {
-            return Ok(Some(format!(r#"{{"inside_calls":{:?}}}"#, self.inside_calls)));
+            return Ok(Some(format!(r#"{{"inside_calls":{:?}}}"#, self.counts.inside_calls)));
         }
         if self.name != "api" {
-            self.inside_calls.fetch_add(1, Ordering::Relaxed);
+            self.counts.inside_calls.fetch_add(1, Ordering::Relaxed);
         }
         if matches!(self.name, "users" | "customers") {
             self.query_database().await;
@@ -162,7 +134,15 @@ impl DemoService {
                     data::list(&ids.split(',').map(data::user).collect::<Vec<_>>())
                 )
             }
-            ("customers", ["customers", id]) => data::customer(id),
+            ("customers", ["customers", id]) if is_write => self.raise_version(id).to_string(),
+            ("customers", ["customers", id]) => {
+                let version =
+                    id.parse().ok().and_then(|id| self.versions.borrow().get(&id).copied());
+                data::customer(id, version.unwrap_or_default())
+            }
+            ("api", ["customer"]) if is_write => {
+                self.send("customers", http::Request::put(customer_path()), headers).await?
+            }
             ("customers", ["visits"]) => "{}".to_owned(),
             ("api", ["dashboard"]) => {
                 let user = self.call("users", format!("/users/{}", named("x-user-id")), headers);
@@ -192,7 +172,16 @@ impl DemoService {
         Ok(data::list(&members))
     }
 
+    fn raise_version(&self, id: &str) -> u64 {
+        let Some(id) = id.parse().ok().filter(|id| *id < data::MANY_CUSTOMERS) else { return 0 };
+        *self.versions.borrow_mut().entry(id).and_modify(|version| *version += 1).or_insert(1)
+    }
+
     async fn query_database(&self) {
+        self.counts.lookups.fetch_add(1, Ordering::Relaxed);
+        if let SimulatedCapacity::Computed(cost) = self.capacity {
+            cpu::spend(cost);
+        }
         if self.capacity == SimulatedCapacity::Limited {
             let done_at = self.database_free_at.get().max(Instant::now())
                 + Duration::from_secs(1) / LOOKUPS_A_SECOND;
@@ -207,10 +196,19 @@ impl DemoService {
         path: String,
         served: &HeaderMap,
     ) -> Result<String, DemoError> {
+        self.send(service, http::Request::get(path), served).await
+    }
+
+    async fn send(
+        &self,
+        service: &'static str,
+        request: http::request::Builder,
+        served: &HeaderMap,
+    ) -> Result<String, DemoError> {
         let listed = self.routes.as_ref().and_then(|routes| routes.get()?.get(service));
         let address =
             listed.map_or_else(|| Address::Name(service.into(), 80), |own| Address::Ip(*own));
-        let mut request = http::Request::get(path).header(HOST, service);
+        let mut request = request.header(HOST, service);
         for (name, value) in FORWARDED.iter().filter_map(|name| Some((*name, served.get(*name)?))) {
             request = request.header(name, value);
         }

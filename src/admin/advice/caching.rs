@@ -1,0 +1,155 @@
+//! Whether to cache a shape's answers, and for how long.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::confirmed::Effect;
+use super::lookups::Lookups;
+use super::words::{count, quoted, share};
+use super::{Change, ENOUGH, Suggestion, is_worth_it};
+use crate::config::HumanDuration;
+use crate::survey::view::{Counts, Replay, TTL_SECONDS};
+
+/// A `ttl` that a route has already is only questioned if it is wrong more often than this.
+pub const ONE_WRONG_IN: u64 = 1000;
+
+impl Lookups<'_> {
+    /// Also gives the place of the suggested TTL, if there is one.
+    pub fn cache(&self) -> (Option<Suggestion>, Option<usize>) {
+        let (counts, replay) = (self.counts, best_replay(self.counts));
+        let own = self.advice.policy(self.shape, "cache");
+        if !own.is_null() {
+            return (self.doubt(own["ttl"].as_str()), None);
+        }
+        if changes(replay) > 0 {
+            let warning = || against(&self.what, counts, self.advice.seconds());
+            return ((counts.calls >= ENOUGH).then(warning), None);
+        }
+        let Some(ttl) = best_ttl(replay, counts.calls) else { return (None, None) };
+        let saves = self.beyond_writes(replay.hits[ttl]);
+        let mut evidence = ttl_table(counts, self.advice.seconds());
+        evidence.extend(self.traced.describe_writes());
+        if !is_worth_it(saves, counts.calls) {
+            let title = format!("{} repeats, but its requests write first", self.what);
+            return (Some(Suggestion::remark(replay.hits[ttl], title, evidence)), None);
+        }
+        let mut change = self.sharing("cache", json!({ "ttl": span(ttl) }), saves);
+        if is_leaner(counts) {
+            evidence.push(format!(
+                "The cookie {} splits its key, and changed no answer. It is for analytics, so `ignore_cookies` leaves it out.",
+                quoted(&counts.analytics, " or ")
+            ));
+            let listed = self.advice.route(self.shape)["ignore_cookies"].as_array().cloned();
+            let more = counts.analytics.iter().map(|name| json!(name));
+            change
+                .keys
+                .push(("ignore_cookies", listed.into_iter().flatten().chain(more).collect()));
+        }
+        if let Some(names) = self.advice.operations.get(&self.at) {
+            evidence.push(format!(
+                "That is for the queries that repeated and never changed: {}.",
+                names.join(", ")
+            ));
+        }
+        evidence.extend(self.describe_risk(replay));
+        let title = format!("Cache {} for {}", self.what, span(ttl));
+        (Some(Suggestion { saves, title, evidence, change: Change::Route(change) }), Some(ttl))
+    }
+
+    /// What is left of some hits, once the calls that follow a write have skipped the cache.
+    fn beyond_writes(&self, hits: u64) -> u64 {
+        let (traced, blocked) = (self.traced.calls, self.traced.after_write);
+        // Calls in no trace have no steps. Of the others, only the latest do.
+        let has_all = self.advice.views.iter().all(|view| !view.has_dropped_steps);
+        hits - hits * blocked / if has_all { traced.max(self.counts.calls) } else { traced }.max(1)
+    }
+
+    fn describe_risk(&self, replay: &Replay) -> Option<String> {
+        if replay.rewritten > 0 {
+            return Some(format!(
+                "The answer changed {} times after a write to its path. That outdates it here, but in other sidecars only with `cluster`.",
+                count(replay.rewritten)
+            ));
+        }
+        let others = self.advice.shapes.iter().filter(|own| own.service == self.shape.service);
+        let path = |pattern: &str| pattern.split_once(' ').map(|(_, path)| path.to_owned());
+        let writes = others
+            .filter(|own| matches!(self.advice.effect(own), Effect::Write | Effect::Unknown))
+            .filter(|own| path(&own.pattern) != path(&self.shape.pattern));
+        let writes: Vec<_> = writes.map(|own| own.pattern.as_str()).take(3).collect();
+        (!writes.is_empty()).then(|| {
+            format!(
+                "If {} can change this answer, give that route `invalidates`.",
+                writes.join(" or ")
+            )
+        })
+    }
+
+    /// For a route that has a cache, in observe mode.
+    fn doubt(&self, ttl: Option<&str>) -> Option<Suggestion> {
+        let ttl = ttl.and_then(|text| text.parse::<HumanDuration>().ok()).unwrap_or_default();
+        let at =
+            TTL_SECONDS.iter().rposition(|seconds| *seconds <= ttl.0.as_secs()).unwrap_or_default();
+        let Replay { hits, wrong, .. } = self.counts.exact;
+        (is_worth_it(hits[at], self.counts.calls) && wrong[at] * ONE_WRONG_IN > hits[at]).then(
+            || {
+                against(
+                    &format!("{} for {}", self.what, span(at)),
+                    self.counts,
+                    self.advice.seconds(),
+                )
+            },
+        )
+    }
+}
+
+pub fn against(what: &str, counts: &Counts, watched: u64) -> Suggestion {
+    let replay = best_replay(counts);
+    let times = count(changes(replay) + replay.rewritten);
+    let mut evidence = vec![format!("The same call got another answer than before {times} times.")];
+    evidence.extend(ttl_table(counts, watched));
+    Suggestion::remark(
+        0,
+        format!("Do not cache {what}: it repeats, but its answers change"),
+        evidence,
+    )
+}
+
+/// An older sidecar counts only wrong hits.
+pub fn changes(replay: &Replay) -> u64 {
+    if replay.changed + replay.rewritten > 0 { replay.changed } else { replay.wrong[3] }
+}
+
+pub fn best_replay(counts: &Counts) -> &Replay {
+    if is_leaner(counts) { &counts.lean } else { &counts.exact }
+}
+
+/// Whether to leave analytics cookies out of the key.
+fn is_leaner(Counts { exact, lean, .. }: &Counts) -> bool {
+    changes(lean) == 0 && changes(exact) == 0 && lean.hits[3] * 100 > exact.hits[3] * 102
+}
+
+/// The shortest that gets nearly all that can be had.
+fn best_ttl(replay: &Replay, calls: u64) -> Option<usize> {
+    let most = replay.hits.into_iter().max().filter(|&most| is_worth_it(most, calls))?;
+    replay.hits.iter().position(|hits| hits * 100 >= most * 98)
+}
+
+fn span(at: usize) -> String {
+    HumanDuration(Duration::from_secs(TTL_SECONDS[at])).to_string()
+}
+
+fn ttl_table(counts: &Counts, watched: u64) -> Vec<String> {
+    let Replay { hits, wrong, .. } = best_replay(counts);
+    let row = |at: usize| {
+        let doubt = if TTL_SECONDS[at] > watched { " (so far)" } else { "" };
+        let (hits, wrong) = (share(hits[at], counts.calls), share(wrong[at], hits[at]));
+        format!(
+            "ttl {:>3}: {hits:>6} of {} calls would hit, and {wrong} of the hits be out of date{doubt}",
+            span(at),
+            count(counts.calls)
+        )
+    };
+    (0..TTL_SECONDS.len()).map(row).collect()
+}

@@ -1,0 +1,63 @@
+//! Remembers, in fixed memory, what became of recent answers, so that a miss can say why it is one.
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::lookup::CacheLookup;
+use super::store::Found;
+use crate::http::splits::{KeyParts, SplitFinder};
+use crate::http::{Digest, Reason};
+use crate::slots::Slots;
+
+#[derive(Default)]
+pub struct History {
+    fates: Mutex<Slots<Option<AnswerFate>, 8192>>,
+    splits: Mutex<SplitFinder>,
+}
+
+/// Of the last answer for a slot.
+#[derive(Clone)]
+pub enum AnswerFate {
+    Stored { fresh_until: Instant, purges: u32 },
+    Dropped(Reason),
+}
+
+impl History {
+    pub fn note(&self, slot: Digest, fate: AnswerFate) {
+        *self.fates.lock().of(slot.short()) = Some(fate);
+    }
+}
+
+impl CacheLookup {
+    /// Why `slot` holds nothing to serve.
+    pub fn explain_miss(&self, slot: Digest, now: Instant) -> Reason {
+        let (cache, request) = (&self.policy.cache, &self.request);
+        let fate = cache.history.fates.lock().of(slot.short()).clone();
+        let (_, found) =
+            cache.store.find(self.key.digest, self.vary.as_deref(), request.headers(), now);
+        match (fate, found) {
+            (Some(AnswerFate::Dropped(reason)), _) => reason,
+            (_, Found::Unshareable) => Reason::Response,
+            // The lookup has passed it over, so it is outdated.
+            (_, Found::Entry(_)) => Reason::Invalidated,
+            (Some(AnswerFate::Stored { fresh_until, .. }), _) if fresh_until <= now => {
+                Reason::Expired
+            }
+            (Some(AnswerFate::Stored { purges, .. }), _)
+                if purges != cache.generations.purges() =>
+            {
+                Reason::Invalidated
+            }
+            (Some(AnswerFate::Stored { .. }), _) => Reason::Evicted,
+            (None, _) => self.splitter().map_or(Reason::Cold, |name| Reason::KeySplit(name.into())),
+        }
+    }
+
+    fn splitter(&self) -> Option<Box<str>> {
+        let (cache, sharing) = (&self.policy.cache, &self.request.route().sharing);
+        let vary = cache.store.varies_by(self.key.digest).unwrap_or_default();
+        let parts = sharing.parts(&self.request, &vary, KeyParts::local_digest);
+        let resource = sharing.resource(&self.request).and(self.policy.salt);
+        cache.history.splits.lock().blame(resource.short(), parts).into_iter().next()
+    }
+}

@@ -1,0 +1,96 @@
+//! Why a call was not saved.
+
+use std::sync::Arc;
+
+/// Each call that is sent has exactly one. The names are a public interface.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Reason {
+    /// It may change something. So may any POST that no route declares a read.
+    Write,
+    /// Its route, if it has one, shares nothing of its kind.
+    NoRoute,
+    /// An upgrade, a gRPC stream, a slow body, or a caller who has logged in for the connection.
+    Stream,
+    Tunnel,
+    /// Its body, or the last answer to it.
+    TooLarge,
+    /// The request being served has written to this service.
+    FollowsWrite,
+    /// It asks for the origin's own answer, or cannot be read.
+    Request,
+    /// The last answer to it was not to be reused.
+    Response,
+    /// The same thing was asked for with another value of this header.
+    KeySplit(Arc<str>),
+    Expired,
+    /// By a write or a purge.
+    Invalidated,
+    /// For want of room.
+    Evicted,
+    /// Nobody has asked for it lately.
+    Cold,
+    /// It does not say which request it is made for, so no fact can answer it.
+    NoContext,
+    /// The request being served has no fact for it.
+    NoFact,
+    /// It was the first or only lookup of its batch, or the bulk answer was of no use.
+    Unmerged,
+    /// `enforce` would have saved it.
+    Observed,
+}
+
+impl Reason {
+    pub const NAMES: [&str; 17] = [
+        "write",
+        "no_route",
+        "stream",
+        "tunnel",
+        "too_large",
+        "follows_write",
+        "request",
+        "response",
+        "key_split",
+        "expired",
+        "invalidated",
+        "evicted",
+        "cold",
+        "no_context",
+        "no_fact",
+        "unmerged",
+        "observed",
+    ];
+
+    /// Its place among the `NAMES`.
+    pub fn index(&self) -> usize {
+        match self {
+            Self::Write => 0,
+            Self::NoRoute => 1,
+            Self::Stream => 2,
+            Self::Tunnel => 3,
+            Self::TooLarge => 4,
+            Self::FollowsWrite => 5,
+            Self::Request => 6,
+            Self::Response => 7,
+            Self::KeySplit(_) => 8,
+            Self::Expired => 9,
+            Self::Invalidated => 10,
+            Self::Evicted => 11,
+            Self::Cold => 12,
+            Self::NoContext => 13,
+            Self::NoFact => 14,
+            Self::Unmerged => 15,
+            Self::Observed => 16,
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        Self::NAMES[self.index()]
+    }
+
+    pub fn header(&self) -> Option<&Arc<str>> {
+        match self {
+            Self::KeySplit(name) => Some(name),
+            _ => None,
+        }
+    }
+}

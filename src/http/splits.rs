@@ -1,0 +1,121 @@
+//! Finds the header or cookie that keeps two requests for one thing from sharing an answer.
+
+use std::hash::BuildHasher;
+use std::sync::LazyLock;
+
+use foldhash::quality::RandomState;
+use http::HeaderName;
+
+use crate::config::may_be_secret;
+use crate::slots::Slots;
+
+/// A cookie is named by this and its own name.
+pub const COOKIE: &str = "cookie:";
+const MAX_PARTS: usize = 32;
+const MAX_NAME_BYTES: usize = 64;
+
+/// The names of the headers and cookies that count in one request's key, each with a digest.
+#[derive(Debug, Clone, Default)]
+pub struct KeyParts(pub Vec<(Box<str>, u64)>);
+
+impl KeyParts {
+    /// `digest` is given a name and a value.
+    pub fn add(&mut self, name: &str, line: &[u8], digest: impl Fn(&str, &[u8]) -> u64) {
+        let mut push = |name: &str, value: &[u8]| {
+            if self.0.len() < MAX_PARTS && name.len() <= MAX_NAME_BYTES {
+                self.0.push((name.into(), digest(name, value)));
+            }
+        };
+        if name != "cookie" {
+            return push(name, line);
+        }
+        for cookie in line.split(|&byte| byte == b';').map(<[u8]>::trim_ascii) {
+            // A cookie with no name, or an odd one, might be all secret.
+            let own = memchr::memchr(b'=', cookie).map(|end| &cookie[..end]);
+            match own.filter(|own| HeaderName::from_bytes(own).is_ok()) {
+                Some(own) => push(&format!("{COOKIE}{}", String::from_utf8_lossy(own)), cookie),
+                None => push(name, cookie),
+            }
+        }
+    }
+
+    /// For parts that stay in this process.
+    pub fn local_digest(name: &str, value: &[u8]) -> u64 {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+        HASHER.hash_one((name, value))
+    }
+
+    /// Those that `other` lacks, or has with another value.
+    pub fn beyond<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a (Box<str>, u64)> {
+        self.0.iter().filter(|part| !other.0.contains(part))
+    }
+}
+
+/// Whether a part's name suggests that it says who is asking.
+pub fn is_credential(name: &str) -> bool {
+    may_be_secret(name.strip_prefix(COOKIE).unwrap_or(name))
+}
+
+#[derive(Default)]
+pub struct SplitFinder {
+    last: Slots<Option<KeyParts>, 1024>,
+    is_known: Slots<bool, 4096>,
+}
+
+impl SplitFinder {
+    /// Names the parts that differ from those of the last request for `resource`, credentials last.
+    ///
+    /// Where some have a value that was never seen, it names only those. That tells a nonce from
+    /// the token that also differs between two users.
+    pub fn blame(&mut self, resource: u64, parts: KeyParts) -> Vec<Box<str>> {
+        let is_new = |part: &&(_, u64)| !std::mem::replace(self.is_known.of(part.1), true);
+        let new: Vec<_> = parts.0.iter().filter(is_new).map(|part| part.1).collect();
+        let slot = self.last.of(resource);
+        let mut names = Vec::new();
+        if let Some(last) = slot {
+            let mut differing: Vec<_> = parts.beyond(last).chain(last.beyond(&parts)).collect();
+            if differing.iter().any(|part| new.contains(&part.1)) {
+                differing.retain(|part| new.contains(&part.1));
+            }
+            differing.sort_by_key(|(name, _)| (is_credential(name), name));
+            names.extend(differing.into_iter().map(|(name, _)| name.clone()));
+            names.dedup();
+        }
+        *slot = Some(parts);
+        names
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn blamed(requests: &[&[(&str, &str)]]) -> String {
+        let mut finder = SplitFinder::default();
+        let mut blame = |fields: &[(&str, &str)]| {
+            let mut parts = KeyParts::default();
+            for (name, line) in fields {
+                parts.add(name, line.as_bytes(), KeyParts::local_digest);
+            }
+            finder.blame(7, parts).join(" ")
+        };
+        requests.iter().map(|fields| blame(fields)).collect::<Vec<_>>().join(", ")
+    }
+
+    #[test]
+    fn a_nonce_is_told_from_the_tokens_of_returning_users() {
+        let call = |user, nonce| [("authorization", user), ("x-nonce", nonce)];
+        assert_eq!(
+            blamed(&[&call("ann", "1"), &call("bob", "2"), &call("ann", "3")]),
+            ", x-nonce authorization, x-nonce"
+        );
+    }
+
+    #[test]
+    fn a_header_that_has_gone_is_named_and_a_cookie_only_by_a_plain_name() {
+        assert_eq!(blamed(&[&[("accept", "*/*")], &[]]), ", accept");
+        let cookies =
+            ["a=1; _ga=1", "a=1; _ga=2", "a=1; _ga=2; hunter2"].map(|own| [("cookie", own)]);
+        assert_eq!(blamed(&[&cookies[0], &cookies[1], &cookies[2]]), ", cookie:_ga, cookie");
+    }
+}

@@ -1,0 +1,26 @@
+//! The cookies that analytics scripts set in a browser, and that servers have no use for.
+
+use http::HeaderMap;
+use http::header::COOKIE;
+
+use crate::route::Wildcard;
+
+#[rustfmt::skip]
+const KNOWN: [&str; 24] = [
+    // Google.
+    "_ga", "_ga_*", "_gac_*", "_gat", "_gat_*", "_gcl_*", "_gid", "__utm*",
+    // Meta, Microsoft and HubSpot.
+    "_fbc", "_fbp", "_clck", "_clsk", "_uetsid", "_uetvid", "__hssc", "__hssrc", "__hstc",
+    "hubspotutk",
+    // Datadog, Hotjar, Matomo, Mixpanel, PostHog and Segment.
+    "_dd_s", "_hj*", "_pk_*", "mp_*_mixpanel", "ph_*_posthog", "ajs_anonymous_id",
+];
+
+/// The patterns of those that a request has.
+pub fn cookies_in(request: &HeaderMap) -> Vec<&'static str> {
+    let cookies =
+        request.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    let names = cookies.filter_map(|cookie| cookie.trim_ascii().split(|&byte| byte == b'=').next());
+    let known = |name: &[u8]| KNOWN.into_iter().find(|one| Wildcard::matches_in_case(one, name));
+    names.filter_map(known).collect()
+}

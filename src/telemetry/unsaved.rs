@@ -1,0 +1,20 @@
+//! The stage that counts each call that no stage above has saved, by its reason.
+
+use tower::service_fn;
+
+use super::request::TelemetryPolicy;
+use crate::http::{Outcome, Request, Stage};
+
+pub fn layer(next: impl Stage) -> impl Stage {
+    service_fn(move |request| serve(request, next))
+}
+
+async fn serve(request: Request, next: impl Stage) -> Outcome {
+    if !request.hints().is_own_work
+        && let Some(calls) =
+            request.route().policy::<TelemetryPolicy>().and_then(|own| own.calls.as_ref())
+    {
+        calls.count_unsaved(&request);
+    }
+    next.send(request).await
+}
