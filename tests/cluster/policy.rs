@@ -143,6 +143,28 @@ fn callers_are_told_apart_and_an_open_connection_stays_with_its_port() {
     load.assert_nothing_failed();
 }
 
+#[test]
+#[ignore = "needs a cluster"]
+fn a_search_is_cached_by_its_body_until_a_write_outdates_it() {
+    let here = Namespace::new("searches").with_callers();
+    let routes = json!([
+        { "match": "POST /search", "read_only": true, "cache": { "ttl": "1h" } },
+        { "match": "POST /add", "invalidates": ["/search"] },
+    ]);
+    here.apply(&[pod("web", &json!({})), service("web"), policy("web", &json!({ "routes": routes }))]);
+    here.await_pods();
+    here.await_status("meshed", "http://web/", 200);
+    let is_hit = |path: &str, body: &str| {
+        let answer = here.peer("meshed", &format!("post http://web/{path} {body}"));
+        assert_eq!(answer["body"]["echo"], body);
+        answer["cache"] == "nearside; hit"
+    };
+    eventually("hit", || is_hit("search", "tea"));
+    let calls = [("search", "jam"), ("search", "jam"), ("add", "x"), ("add", "x"), ("search", "tea")];
+    assert_eq!(calls.map(|(path, body)| is_hit(path, body)), [false, true, false, false, false]);
+    assert_eq!(here.peer("meshed", "post http://web/search tea")["body"]["peer"], here.identity());
+}
+
 pub fn slice(service: &str, addresses: &[Value]) -> Value {
     object(
         "discovery.k8s.io/v1",

@@ -64,8 +64,9 @@ impl Client {
     }
 }
 
-pub async fn get(url: &str, headers: &[&str]) -> Result<Value, Failure> {
-    timeout(Duration::from_secs(20), Client::new(url).send(headers, "")).await?
+/// A POST if there is a body, and else a GET.
+pub async fn send(url: &str, headers: &[&str], body: &str) -> Result<Value, Failure> {
+    timeout(Duration::from_secs(20), Client::new(url).send(headers, body)).await?
 }
 
 /// GETs and POSTs in turn on keep-alive connections, until standard input ends.

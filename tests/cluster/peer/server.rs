@@ -45,7 +45,7 @@ pub async fn serve(last_call: Option<&str>) {
     println!("terminated");
     if let Some(url) = last_call {
         tokio::time::sleep(Duration::from_secs(15)).await;
-        println!("last call: {}", crate::client::get(url, &[]).await.unwrap()["status"]);
+        println!("last call: {}", crate::client::send(url, &[], "").await.unwrap()["status"]);
     }
     std::process::exit(0);
 }
