@@ -4,5 +4,5 @@ from typing import Any
 
 import grpc
 
-_modules: Any = grpc.protos_and_services("shop.proto")  # type: ignore[attr-defined]
+_modules: Any = grpc.protos_and_services("shop.proto")
 messages, stubs = _modules

@@ -62,10 +62,10 @@ fn it_measures_eight_five_and_three_inside_calls_and_loses_nothing() {
         panic!()
     };
     assert!(plain > 7.4 && context < plain - 2.5 && cached < context, "{}", report["mixed"]);
-    let [0.0, 0.0, 0.0, 1.0..] = of_runs("mixed", "stale")[..] else {
+    let [0.0, 0.0, 0.0, (1.0..)] = of_runs("mixed", "stale")[..] else {
         panic!("{}", report["mixed"])
     };
-    let [11.5..13.0, ..3.0] = of_runs("grpc", "inside_calls_per_request")[..] else {
+    let [(11.5..13.0), (..3.0)] = of_runs("grpc", "inside_calls_per_request")[..] else {
         panic!("{}", report["grpc"])
     };
     assert_eq!(of_runs("grpc", "stale"), [0.0, 0.0]);

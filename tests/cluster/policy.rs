@@ -151,7 +151,11 @@ fn a_search_is_cached_by_its_body_until_a_write_outdates_it() {
         { "match": "POST /search", "read_only": true, "cache": { "ttl": "1h" } },
         { "match": "POST /add", "invalidates": ["/search"] },
     ]);
-    here.apply(&[pod("web", &json!({})), service("web"), policy("web", &json!({ "routes": routes }))]);
+    here.apply(&[
+        pod("web", &json!({})),
+        service("web"),
+        policy("web", &json!({ "routes": routes })),
+    ]);
     here.await_pods();
     here.await_status("meshed", "http://web/", 200);
     let is_hit = |path: &str, body: &str| {
@@ -160,7 +164,8 @@ fn a_search_is_cached_by_its_body_until_a_write_outdates_it() {
         answer["cache"] == "nearside; hit"
     };
     eventually("hit", || is_hit("search", "tea"));
-    let calls = [("search", "jam"), ("search", "jam"), ("add", "x"), ("add", "x"), ("search", "tea")];
+    let calls =
+        [("search", "jam"), ("search", "jam"), ("add", "x"), ("add", "x"), ("search", "tea")];
     assert_eq!(calls.map(|(path, body)| is_hit(path, body)), [false, true, false, false, false]);
     assert_eq!(here.peer("meshed", "post http://web/search tea")["body"]["peer"], here.identity());
 }

@@ -45,7 +45,7 @@ async fn pod(name: &str, services: &[(&str, SocketAddr)], script: Script) -> Pod
         services.join(", ")
     );
     let sidecar = Sidecar::start_with(&config, |_, home| {
-        std::fs::write(home.join("mesh.key"), "k".repeat(32)).unwrap()
+        std::fs::write(home.join("mesh.key"), "k".repeat(32)).unwrap();
     })
     .await;
     outbound.set(sidecar.outbound()).unwrap();

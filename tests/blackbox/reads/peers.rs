@@ -169,3 +169,15 @@ async fn clients_that_always_tunnel_are_served_inside_their_connect() {
     let command = format!("env grpc_proxy=http://{} {GRPC_JS} retry app:80", sidecar.outbound());
     assert_eq!(Program::output(&command).await, "shaky#3 top 00ff shaky#3 top 00ff\n");
 }
+
+#[tokio::test]
+#[ignore = "needs node and python3, with the packages of tests/peers"]
+async fn requests_and_axios_follow_http_proxy() {
+    let (_server, app) = Program::serve("python3 search.py serve");
+    let sidecar = proxy_for(app, "match: POST /products/_search, share: everyone").await;
+    let proxy = format!("env http_proxy=http://{}", sidecar.outbound());
+    for client in ["python3 search.py search", "node search.mjs"] {
+        let output = Program::output(&format!("{proxy} {client} app [1]")).await;
+        assert_eq!(output, "1 [1]\n", "{client}");
+    }
+}

@@ -11,7 +11,9 @@ async fn main() {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve"] => server::serve(None).await,
         ["serve", last_call] => server::serve(Some(last_call)).await,
-        ["get", url, ref headers @ ..] => println!("{}", client::send(url, headers, "").await.unwrap()),
+        ["get", url, ref headers @ ..] => {
+            println!("{}", client::send(url, headers, "").await.unwrap());
+        }
         ["post", url, body] => println!("{}", client::send(url, &[], body).await.unwrap()),
         ["load", url] => println!("{}", client::load(url).await),
         ["greeting", address] => println!("{}", client::greeting(address).await),
