@@ -12,7 +12,7 @@ use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::flow::Flow;
-use super::policy::Reason;
+use super::policy::CloseReason;
 use super::relay::READ_AT_ONCE;
 use super::sse::SseReader;
 use crate::http::{Body, BodyError};
@@ -46,7 +46,7 @@ impl SseBody {
             };
             tokio::select! {
                 () = reading => {}
-                () = departure => change(&own, |own| own.flow.close_for(Reason::Drain, Instant::now())),
+                () = departure => change(&own, |own| own.flow.close_for(CloseReason::Drain, Instant::now())),
             }
         });
         Self { shared, timer: LazyTimer::new(), _reader: reader }

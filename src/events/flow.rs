@@ -11,7 +11,7 @@ use super::label::Label;
 use super::lanes::{Lanes, QueuedEvent};
 use super::memory::MemoryShare;
 use super::notice::{Losses, NoticeFormat};
-use super::policy::{EventFate, EventPolicy, Reason};
+use super::policy::{CloseReason, EventFate, EventPolicy};
 use crate::http::Caller;
 
 /// Past this much unsent output, events stay in their lanes, where they can still be overtaken.
@@ -150,7 +150,7 @@ impl Flow {
         sending.chain([oldest.map(|event| event.expires)]).flatten().min()
     }
 
-    pub fn close_for(&mut self, reason: Reason, now: Instant) {
+    pub fn close_for(&mut self, reason: CloseReason, now: Instant) {
         if !self.is_closed {
             self.policy.count_close(reason);
             self.close_with(&self.notice_format.close_message(reason), now);
@@ -183,9 +183,9 @@ impl Flow {
         }
         // One message may always wait.
         if self.lanes.bytes() > max_queue && self.lanes.urgent_count() > 1 {
-            self.close_for(Reason::Undeliverable, now);
+            self.close_for(CloseReason::Undeliverable, now);
         } else if self.lanes.bytes() + self.partial > self.share.most().max(MAX_OUTPUT) {
-            self.close_for(Reason::NoMemory, now);
+            self.close_for(CloseReason::NoMemory, now);
         }
     }
 

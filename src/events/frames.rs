@@ -1,6 +1,6 @@
 //! Reads a server's WebSocket frames (RFC 6455) as they arrive, and writes whole messages.
 
-use super::policy::Reason;
+use super::policy::CloseReason;
 
 const FINAL: u8 = 0x80;
 const MASKED: u8 = 0x80;
@@ -70,7 +70,7 @@ impl FrameReader {
         bytes: &[u8],
         max_message: usize,
         mut take: impl FnMut(Message<'_>),
-    ) -> Result<(), Reason> {
+    ) -> Result<(), CloseReason> {
         let mut pending = std::mem::take(&mut self.pending);
         let is_resumed = !pending.is_empty();
         if is_resumed {
@@ -92,17 +92,17 @@ impl FrameReader {
         Ok(())
     }
 
-    fn check(&self, first: u8, length: u64, max_message: usize) -> Result<(), Reason> {
+    fn check(&self, first: u8, length: u64, max_message: usize) -> Result<(), CloseReason> {
         let so_far = match (first & !FINAL, &self.fragments) {
             (CLOSE | PING | PONG, _) if first & FINAL != 0 && length <= MAX_CONTROL => {
                 return Ok(());
             }
             (TEXT | BINARY, None) => 0,
             (CONTINUATION, Some((_, payload))) => payload.len(),
-            _ => return Err(Reason::Malformed),
+            _ => return Err(CloseReason::Malformed),
         };
         if length > max_message.saturating_sub(so_far) as u64 {
-            Err(Reason::TooLarge)
+            Err(CloseReason::TooLarge)
         } else {
             Ok(())
         }
@@ -123,10 +123,10 @@ impl FrameReader {
 /// A frame's first byte, its length, and what follows its head.
 type FrameHead<'a> = (u8, u64, &'a [u8]);
 
-fn head(bytes: &[u8]) -> Result<Option<FrameHead<'_>>, Reason> {
+fn head(bytes: &[u8]) -> Result<Option<FrameHead<'_>>, CloseReason> {
     let &[first, second, ref rest @ ..] = bytes else { return Ok(None) };
     if first & RESERVED_BITS != 0 || second & MASKED != 0 {
-        return Err(Reason::Malformed);
+        return Err(CloseReason::Malformed);
     }
     Ok(match second {
         126 => rest
@@ -143,7 +143,7 @@ fn head(bytes: &[u8]) -> Result<Option<FrameHead<'_>>, Reason> {
 mod tests {
     use super::*;
 
-    fn read_in_pieces(bytes: &[u8], size: usize) -> Result<Vec<u8>, Reason> {
+    fn read_in_pieces(bytes: &[u8], size: usize) -> Result<Vec<u8>, CloseReason> {
         let (mut reader, mut written) = (FrameReader::default(), Vec::new());
         for piece in bytes.chunks(size) {
             reader.read(piece, 70_000, |message| written.extend(message.framed()))?;
@@ -173,11 +173,11 @@ mod tests {
             b"\x09\x00",
             b"\x81\x80",
         ] {
-            assert_eq!(read_in_pieces(head, 1), Err(Reason::Malformed), "{head:?}");
+            assert_eq!(read_in_pieces(head, 1), Err(CloseReason::Malformed), "{head:?}");
         }
         assert_eq!(
             read_in_pieces(b"\x81\x7f\xff\xff\xff\xff\xff\xff\xff\xff", 1),
-            Err(Reason::TooLarge)
+            Err(CloseReason::TooLarge)
         );
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::frames;
-use super::policy::Reason;
+use super::policy::CloseReason;
 
 /// A flood is taken to be over when nothing has been dropped for this long.
 const QUIET: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ impl NoticeFormat {
         frames::text(&text)
     }
 
-    pub fn close_message(&self, reason: Reason) -> Box<[u8]> {
+    pub fn close_message(&self, reason: CloseReason) -> Box<[u8]> {
         let (code, why) = reason.explained();
         match self {
             Self::Json | Self::SocketIo(_) => frames::close(code, why),

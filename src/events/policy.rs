@@ -30,7 +30,7 @@ pub enum EventFate {
 
 /// Why the sidecar itself ends a stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reason {
+pub enum CloseReason {
     Drain,
     TooLarge,
     Undeliverable,
@@ -57,12 +57,12 @@ impl EventPolicy {
         self.fates[fate as usize].inc();
     }
 
-    pub fn count_close(&self, reason: Reason) {
+    pub fn count_close(&self, reason: CloseReason) {
         self.closes[reason as usize].inc();
     }
 }
 
-impl Reason {
+impl CloseReason {
     /// The WebSocket close code, and a few words.
     pub fn explained(self) -> (u16, &'static str) {
         match self {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::flow::Flow;
 use super::notice::NoticeFormat;
-use super::policy::Reason;
+use super::policy::CloseReason;
 use super::{ShapedStreams, Shaper, frames, socketio, sse};
 use crate::config::{self, Variables};
 use crate::http::Caller;
@@ -61,7 +61,7 @@ pub fn sse(input: &[u8]) {
     }
 }
 
-fn reframed(input: &[u8], size: usize) -> (Vec<u8>, Result<(), Reason>) {
+fn reframed(input: &[u8], size: usize) -> (Vec<u8>, Result<(), CloseReason>) {
     const MAX_MESSAGE: usize = 300;
     let (mut reader, mut written) = (frames::FrameReader::default(), Vec::new());
     let ended = input.chunks(size).try_for_each(|piece| {

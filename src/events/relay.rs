@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::flow::Flow;
 use super::notice::NoticeFormat;
-use super::policy::Reason;
+use super::policy::CloseReason;
 use super::{frames, socketio};
 use crate::http::server::LongLived;
 use crate::net::tunnel::Pump;
@@ -48,7 +48,7 @@ pub async fn run(flow: Flow, client: Stream, app: Stream) {
     let ended = loop {
         let step = poll_fn(|cx| {
             if !relay.flow.is_closed() && departure.as_mut().poll(cx).is_ready() {
-                relay.flow.close_for(Reason::Drain, Instant::now());
+                relay.flow.close_for(CloseReason::Drain, Instant::now());
             }
             relay.poll(cx)
         });

@@ -6,7 +6,7 @@ use super::flow::Flow;
 use super::frames::Message;
 use super::label::{self, Label};
 use super::notice::NoticeFormat;
-use super::policy::Reason;
+use super::policy::CloseReason;
 
 /// Events of further namespaces are reported as dropped in the last of these.
 const MAX_NAMESPACES: u8 = 32;
@@ -72,7 +72,7 @@ impl PacketReader {
         if awaited == 0 {
             flow.push_protocol(std::mem::take(&mut self.unit).into(), now);
         } else if self.unit.len() > flow.policy.config.max_message.bytes() {
-            flow.close_for(Reason::TooLarge, now);
+            flow.close_for(CloseReason::TooLarge, now);
         }
     }
 }

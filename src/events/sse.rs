@@ -3,7 +3,7 @@
 use tokio::time::Instant;
 
 use super::flow::Flow;
-use super::policy::Reason;
+use super::policy::CloseReason;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -26,7 +26,7 @@ impl SseReader {
             let (text, terminator) =
                 bytes.split_at(memchr::memchr2(b'\r', b'\n', bytes).unwrap_or(bytes.len()));
             if self.block.len() + text.len() > flow.policy.config.max_message.bytes() {
-                flow.close_for(Reason::TooLarge, now);
+                flow.close_for(CloseReason::TooLarge, now);
                 break;
             }
             self.block.extend_from_slice(text);

@@ -163,10 +163,12 @@ impl WatchedCall {
         let analytics = analytics::cookies_in(request.headers());
         let lean = (!analytics.is_empty())
             .then(|| sharing.ignoring(analytics.iter().copied().map(Wildcard::new)));
+        // A persisted hash is refused before it is known as a query. That is no change of its answer.
+        let slot = |key: Key| key.digest.and(values).short() ^ u64::from(is_graphql);
         SeenLookup {
             key: key.digest,
-            slot: key.digest.and(values).short(),
-            lean_slot: lean.as_ref().map_or(key, |own| own.key(request)).digest.and(values).short(),
+            slot: slot(key),
+            lean_slot: slot(lean.as_ref().map_or(key, |own| own.key(request))),
             parts: lean.as_ref().unwrap_or(sharing).parts(request, vary, KeyParts::local_digest),
             analytics,
             resource: sharing.resource(request),

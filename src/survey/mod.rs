@@ -33,10 +33,10 @@ use crate::http::{CallerNames, Outcome, Request, Stage};
 
 pub struct SurveyPolicy {
     survey: Arc<Survey>,
-    watched: Watched,
+    watched: WatchedTraffic,
 }
 
-enum Watched {
+enum WatchedTraffic {
     /// The requests of an inbound route.
     Callers(CallerNames),
     EveryCall,
@@ -75,7 +75,7 @@ async fn serve(request: Request, next: impl Stage) -> Outcome {
 impl SurveyPolicy {
     /// `None` unless something is observed.
     pub fn inbound(survey: &Arc<Survey>, config: &Config) -> Option<Self> {
-        let watched = Watched::Callers(CallerNames::new(&config.caller));
+        let watched = WatchedTraffic::Callers(CallerNames::new(&config.caller));
         config.observes_calls().then(|| Self { survey: Arc::clone(survey), watched })
     }
 
@@ -83,9 +83,9 @@ impl SurveyPolicy {
     pub fn outbound(survey: &Arc<Survey>, route: &config::Route, mode: Mode) -> Option<Self> {
         let has_policy = route.shares_answers() || route.batch.is_some();
         let watched = match mode {
-            Mode::Observe => Watched::EveryCall,
+            Mode::Observe => WatchedTraffic::EveryCall,
             Mode::Enforce if !(has_policy && route.shares_posts()) => {
-                Watched::SomeCalls { are_posts_only: has_policy }
+                WatchedTraffic::SomeCalls { are_posts_only: has_policy }
             }
             Mode::Enforce | Mode::Bypass => return None,
         };
@@ -96,13 +96,13 @@ impl SurveyPolicy {
     fn admit(&self, request: &Request) -> Option<Arc<Survey>> {
         let now = || self.survey.micros(request.now());
         let is_followed = match self.watched {
-            Watched::Callers(names) => {
+            WatchedTraffic::Callers(names) => {
                 let (path, caller) = (request.uri().path(), request.caller());
                 self.survey.callers.lock().note(path, caller, names, now() / 1_000_000);
                 false
             }
-            Watched::EveryCall => true,
-            Watched::SomeCalls { are_posts_only } => {
+            WatchedTraffic::EveryCall => true,
+            WatchedTraffic::SomeCalls { are_posts_only } => {
                 (!are_posts_only || request.method() == Method::POST)
                     && self.survey.quota.admit(now())
             }

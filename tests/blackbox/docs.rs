@@ -17,7 +17,7 @@ fn pages() -> impl Iterator<Item = (PathBuf, String)> {
 
 fn commands(page: &str) -> impl Iterator<Item = &str> {
     let blocks = page.split("```sh\n").skip(1).filter_map(|block| block.split("```").next());
-    blocks.flat_map(str::lines).filter_map(|line| line.split(['#', '>']).next()).map(str::trim)
+    blocks.flat_map(str::lines).filter_map(|line| line.split(['#', '>', '&']).next()).map(str::trim)
 }
 
 fn anchor(heading: &str) -> String {
