@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use super::lookup::CacheLookup;
 use super::store::Found;
 use crate::http::splits::{KeyParts, SplitFinder};
-use crate::http::{Digest, Reason};
+use crate::http::{Digest, Reason, Splitter};
 use crate::slots::Slots;
 
 #[derive(Default)]
@@ -49,15 +49,18 @@ impl CacheLookup {
                 Reason::Invalidated
             }
             (Some(AnswerFate::Stored { .. }), _) => Reason::Evicted,
-            (None, _) => self.splitter().map_or(Reason::Cold, |name| Reason::KeySplit(name.into())),
+            (None, _) => self.splitter().map_or(Reason::Cold, Reason::KeySplit),
         }
     }
 
-    fn splitter(&self) -> Option<Box<str>> {
+    fn splitter(&self) -> Option<Splitter> {
         let (cache, sharing) = (&self.policy.cache, &self.request.route().sharing);
         let vary = cache.store.varies_by(self.key.digest).unwrap_or_default();
         let parts = sharing.parts(&self.request, &vary, KeyParts::local_digest);
         let resource = sharing.resource(&self.request).and(self.policy.salt);
-        cache.history.splits.lock().blame(resource.short(), parts).into_iter().next()
+        let mut splits = cache.history.splits.lock();
+        let is_private = splits.may_be_anothers(resource.short(), &parts);
+        let name = splits.blame(resource.short(), parts).into_iter().next()?.into();
+        Some(Splitter { name, is_private })
     }
 }

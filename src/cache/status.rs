@@ -4,7 +4,7 @@ use http::HeaderValue;
 
 use crate::http::fields::CACHE_STATUS;
 use crate::http::reuse::Stale;
-use crate::http::{Reason, Response, splits};
+use crate::http::{Reason, Response};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum CacheStatus {
@@ -116,9 +116,10 @@ impl Forward {
             (ForwardKind::Miss, Reason::Cold)
             | (ForwardKind::Stale, Reason::Expired)
             | (ForwardKind::Request, Reason::Request) => String::new(),
-            // That would tell one caller what another has asked for.
-            (_, Reason::KeySplit(name)) if splits::is_credential(name) => String::new(),
-            (_, reason @ Reason::KeySplit(name)) => format!("; detail={}:{name}", reason.name()),
+            (_, Reason::KeySplit(splitter)) if splitter.is_private => String::new(),
+            (_, reason @ Reason::KeySplit(splitter)) => {
+                format!("; detail={}:{}", reason.name(), splitter.name)
+            }
             (_, reason) => format!("; detail={}", reason.name()),
         }
     }

@@ -9,6 +9,8 @@ use super::fields;
 
 /// What a small body may grow to.
 const MAX_DECODED_BYTES: usize = 4 << 20;
+/// Starts an extension of Brotli that HTTP does not allow, whose decoder may take 1 GiB at once.
+const LARGE_WINDOW: u8 = 0x11;
 
 /// `None` if `Accept-Encoding` does not name the coding, by itself or by `*`.
 fn verdict(request: &HeaderMap, coding: &[u8]) -> Option<bool> {
@@ -43,10 +45,23 @@ pub fn decode(coding: &[u8], body: &[u8]) -> Option<Vec<u8>> {
     let reader: Box<dyn Read> = match &*coding.to_ascii_lowercase() {
         b"gzip" => Box::new(flate2::read::MultiGzDecoder::new(body)),
         b"deflate" => Box::new(flate2::read::ZlibDecoder::new(body)),
-        b"br" => Box::new(brotli_decompressor::Decompressor::new(body, 4096)),
+        b"br" if body.first().is_none_or(|first| first & 0x7f != LARGE_WINDOW) => {
+            Box::new(brotli_decompressor::Decompressor::new(body, 4096))
+        }
         _ => return None,
     };
     let mut decoded = Vec::new();
     let length = reader.take(MAX_DECODED_BYTES as u64 + 1).read_to_end(&mut decoded).ok()?;
     (length <= MAX_DECODED_BYTES).then_some(decoded)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::decode;
+
+    #[test]
+    fn brotli_with_a_large_window_is_not_decoded() {
+        assert_eq!(decode(b"br", b"\x06"), Some(Vec::new()));
+        assert_eq!(decode(b"br", b"\x11\xdc"), None);
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! Whatever a server might read in another way than this does counts as a write.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use apollo_parser::Parser;
@@ -51,6 +52,8 @@ struct GraphqlParameters {
 #[serde(rename_all = "camelCase")]
 struct GraphqlExtensions {
     persisted_query: Option<PersistedQuery>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Option<IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -65,12 +68,8 @@ pub fn operation(request: &Request, body: Option<&[u8]>) -> GraphqlOperation {
     let parameters = match body {
         Some(body) if request.method() == Method::POST => {
             // Servers differ on whether the URL or the body wins, but clients add harmless labels.
-            let is_label = |name: &str| {
-                !["query", "operationname", "extensions", "id", "documentid", "doc_id"]
-                    .contains(&&*name.to_ascii_lowercase())
-            };
             let is_clear =
-                form_urlencoded::parse(in_url.as_bytes()).all(|(name, _)| is_label(&name));
+                !form_urlencoded::parse(in_url.as_bytes()).any(|(name, _)| may_select(&name));
             is_clear.then(|| GraphqlParameters::of_body(request.headers(), body)).flatten()
         }
         // A health check, or a browser that wants the playground.
@@ -81,9 +80,17 @@ pub fn operation(request: &Request, body: Option<&[u8]>) -> GraphqlOperation {
     parameters.and_then(GraphqlParameters::read).unwrap_or(GraphqlOperation::Write)
 }
 
+/// Whether a parameter of this name might give a server another document or operation.
+fn may_select(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let words = ["query", "operationname", "extensions", "doc", "hash", "persist"];
+    name.ends_with("id") || words.iter().any(|word| name.contains(word))
+}
+
 impl GraphqlParameters {
     fn of_body(headers: &HeaderMap, body: &[u8]) -> Option<Self> {
-        match media_type(headers).filter(|_| !headers.contains_key(CONTENT_ENCODING))?.as_str() {
+        let is_plain = !headers.contains_key(CONTENT_ENCODING) && is_utf8(headers);
+        match media_type(headers).filter(|_| is_plain)?.as_str() {
             "application/json" => from_object(body),
             "application/graphql" => {
                 Some(Self { query: Some(str::from_utf8(body).ok()?.to_owned()), ..Self::default() })
@@ -111,6 +118,9 @@ impl GraphqlParameters {
 
     /// `None` unless it is surely a query.
     fn read(self) -> Option<GraphqlOperation> {
+        if self.extensions.iter().flat_map(|own| own.others.keys()).any(|name| may_select(name)) {
+            return None;
+        }
         let selected = self.operation_name.as_deref().filter(|name| !name.is_empty());
         let Some(persisted) = self.extensions.and_then(|own| own.persisted_query) else {
             return Some(GraphqlOperation::Query(selected_query(&self.query?, selected)?.0));
@@ -181,6 +191,12 @@ pub fn is_success(answer: &[u8]) -> bool {
 /// serde would also take an array, field by field.
 fn from_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Option<T> {
     json.trim_ascii_start().starts_with(b"{").then(|| serde_json::from_slice(json).ok())?
+}
+
+fn is_utf8(headers: &HeaderMap) -> bool {
+    let line = headers.get(CONTENT_TYPE).and_then(|line| line.to_str().ok()).unwrap_or_default();
+    let line = line.to_ascii_lowercase().replace([' ', '\t', '"'], "");
+    line.split(';').filter(|own| own.starts_with("charset")).all(|own| own == "charset=utf-8")
 }
 
 fn media_type(headers: &HeaderMap) -> Option<String> {

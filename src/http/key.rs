@@ -143,8 +143,7 @@ impl Sharing {
     fn all_that_count<'a>(&self, request: &'a Request) -> SmallVec<[CountedField<'a>; 16]> {
         let counted = |(name, line): (&'a HeaderName, &'a HeaderValue)| {
             let is_own_port = name == HOST && request.hints().names_own_port;
-            let line =
-                if is_own_port { request.route().service.as_bytes() } else { line.as_bytes() };
+            let line = if is_own_port { OWN_PORT.as_bytes() } else { line.as_bytes() };
             Some((name.as_str(), self.ignored.rest_of(name.as_str(), line)?))
         };
         let mut fields: SmallVec<[_; 16]> = request.headers().iter().filter_map(counted).collect();
@@ -169,9 +168,12 @@ fn target(request: &Request) -> &str {
 }
 
 /// HTTP/2's Host. A service's own port stands for its name, since each sidecar may use another.
+/// Stands for the service's own port, whatever its number here. No `Host` can be this.
+const OWN_PORT: &str = "\n";
+
 fn authority(request: &Request) -> &str {
     match request.uri().authority() {
-        Some(_) if request.hints().names_own_port => &request.route().service,
+        Some(_) if request.hints().names_own_port => OWN_PORT,
         stated => stated.map_or("", Authority::as_str),
     }
 }

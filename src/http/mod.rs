@@ -1,5 +1,6 @@
 //! The HTTP vocabulary that all features share, and the server that speaks it.
 
+pub mod analytics;
 mod body;
 mod caller;
 mod causes;
@@ -46,7 +47,7 @@ pub use downstream::Downstream;
 pub use fingerprint::Fingerprint;
 pub use key::{Digest, Key, Origin, Sharing, Variant};
 pub use problem::{Dialect, Problem, ProxyError};
-pub use reason::Reason;
+pub use reason::{Reason, Splitter};
 pub use request::{Content, Request};
 pub use route::{Direction, OwnService, Route, RouteTable};
 pub use span::{MAX_LINKS, Remedy, SpanHandle};

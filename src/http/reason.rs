@@ -21,7 +21,7 @@ pub enum Reason {
     /// The last answer to it was not to be reused.
     Response,
     /// The same thing was asked for with another value of this header.
-    KeySplit(Arc<str>),
+    KeySplit(Splitter),
     Expired,
     /// By a write or a purge.
     Invalidated,
@@ -37,6 +37,13 @@ pub enum Reason {
     Unmerged,
     /// `enforce` would have saved it.
     Observed,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Splitter {
+    pub name: Arc<str>,
+    /// The other call may have been somebody else's, which this caller must not learn of.
+    pub is_private: bool,
 }
 
 impl Reason {
@@ -89,7 +96,7 @@ impl Reason {
 
     pub fn header(&self) -> Option<&Arc<str>> {
         match self {
-            Self::KeySplit(name) => Some(name),
+            Self::KeySplit(splitter) => Some(&splitter.name),
             _ => None,
         }
     }

@@ -221,6 +221,11 @@ impl Request {
         self.0.hints.class
     }
 
+    /// Its method is safe, and it is no GraphQL mutation in a GET.
+    pub fn is_safe(&self) -> bool {
+        self.method().is_safe() && self.class() != RequestClass::Write
+    }
+
     pub fn content(&self) -> &Content {
         &self.0.content
     }

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use foldhash::quality::RandomState;
 use http::HeaderName;
 
+use super::analytics;
 use crate::config::may_be_secret;
 use crate::slots::Slots;
 
@@ -63,6 +64,16 @@ pub struct SplitFinder {
 }
 
 impl SplitFinder {
+    /// Whether the last request for `resource` may have had other credentials.
+    pub fn may_be_anothers(&mut self, resource: u64, parts: &KeyParts) -> bool {
+        let may_identify = |(name, _): &(Box<str>, u64)| match name.strip_prefix(COOKIE) {
+            Some(cookie) => analytics::pattern_of(cookie.as_bytes()).is_none(),
+            None => may_be_secret(name),
+        };
+        let last = self.last.of(resource).as_ref();
+        last.is_some_and(|last| parts.beyond(last).chain(last.beyond(parts)).any(may_identify))
+    }
+
     /// Names the parts that differ from those of the last request for `resource`, credentials last.
     ///
     /// Where some have a value that was never seen, it names only those. That tells a nonce from
@@ -78,7 +89,18 @@ impl SplitFinder {
                 differing.retain(|part| new.contains(&part.1));
             }
             differing.sort_by_key(|(name, _)| (is_credential(name), name));
-            names.extend(differing.into_iter().map(|(name, _)| name.clone()));
+            // A cookie that only one of them has may be named after its user.
+            let is_common = |name: &str| {
+                [&parts, &*last].iter().all(|own| own.0.iter().any(|part| *part.0 == *name))
+            };
+            let public = |name: &str| {
+                if name.starts_with(COOKIE) && !is_common(name) {
+                    "cookie".into()
+                } else {
+                    name.into()
+                }
+            };
+            names.extend(differing.into_iter().map(|(name, _)| public(name)));
             names.dedup();
         }
         *slot = Some(parts);
@@ -117,5 +139,6 @@ mod tests {
         let cookies =
             ["a=1; _ga=1", "a=1; _ga=2", "a=1; _ga=2; hunter2"].map(|own| [("cookie", own)]);
         assert_eq!(blamed(&[&cookies[0], &cookies[1], &cookies[2]]), ", cookie:_ga, cookie");
+        assert_eq!(blamed(&[&[], &[("cookie", "cart_of_ann=1")], &[]]), ", cookie, cookie");
     }
 }

@@ -229,6 +229,8 @@ impl<P: Router> PortConnection<P> {
         } else if let Some(target) = &self.connect_target {
             router.route_to(request, target)
         } else {
+            request.hints_mut().names_own_port =
+                router.is_named_by(request, self.listener.address.port());
             router.route(request, self.original_dst.as_deref())
         };
         result.inspect_err(|_| request.set_route(router.fallback(), Destination::default()))

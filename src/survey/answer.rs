@@ -10,6 +10,7 @@ use crate::http::{Digest, Fingerprint, Response, coding, graphql};
 
 /// A larger answer would not be cached by default.
 pub const MAX_ANSWER_BYTES: usize = 1 << 20;
+const USUAL_COMPRESSION: usize = 8;
 
 pub struct AnswerHead {
     status: StatusCode,
@@ -30,6 +31,14 @@ impl AnswerHead {
     /// Whether a digest of the body's bytes would tell equal answers apart.
     pub fn needs_copy(&self, kind: &CallKind) -> bool {
         *kind != CallKind::Http || self.headers.contains_key(CONTENT_ENCODING)
+    }
+
+    /// An estimate, where the body must be decompressed first.
+    pub fn bytes_to_judge(&self, body: &SeenBody) -> usize {
+        let message = body.copy.as_deref().and_then(GrpcMessage::only);
+        let is_packed = self.headers.contains_key(CONTENT_ENCODING)
+            || message.is_some_and(|own| own.is_compressed);
+        body.bytes_read() * if is_packed { USUAL_COMPRESSION } else { 1 }
     }
 
     /// `None` for a failure or a stream, which do not tell what the answer is.

@@ -15,14 +15,14 @@ use super::shapes::ShapeName;
 use super::steps::TracedCall;
 use super::tee::{self, SeenBody};
 use super::view::CallKind;
-use super::{Calls, Survey, analytics, digest};
+use super::{Calls, Survey, digest};
 use crate::config;
 use crate::http::directives::Directives;
 use crate::http::graphql::{self, GraphqlOperation};
 use crate::http::grpc::{self, GrpcMessage};
 use crate::http::reuse::{self, MAX_FACT_BYTES, ReuseMode};
 use crate::http::splits::KeyParts;
-use crate::http::{Content, Digest, Key, Outcome, Request, RequestClass, Stage};
+use crate::http::{Content, Digest, Key, Outcome, Request, RequestClass, Stage, analytics};
 use crate::route::{Address, Wildcard};
 
 pub struct WatchedCall {
@@ -74,7 +74,14 @@ impl WatchedCall {
         outcome
     }
 
+    fn charge(&self, bytes: usize) {
+        if !self.head.route().is_observed() {
+            self.survey.quota.charge(bytes);
+        }
+    }
+
     fn read(&mut self, body: Option<&SeenBody>) {
+        self.charge(body.map_or(0, SeenBody::bytes_read));
         let body = body.filter(|own| own.trailers.is_empty()).and_then(|own| own.copy.as_deref());
         let is_plain = match (&self.kind, self.graphql_operation(body)) {
             (CallKind::Grpc, _) => body.and_then(GrpcMessage::only).is_some(),
@@ -128,6 +135,7 @@ impl WatchedCall {
     }
 
     fn record(&self, answer: Option<(&AnswerHead, &SeenBody)>) {
+        self.charge(answer.map_or(0, |(head, body)| head.bytes_to_judge(body)));
         let (head, origin) = (&self.head, self.head.origin());
         let unlisted = || origin.address.and_then(Address::host).unwrap_or_default();
         let service =

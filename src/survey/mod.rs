@@ -2,7 +2,6 @@
 //!
 //! It has a fixed size. Of bodies, queries, ids and header values it holds only digests.
 
-mod analytics;
 mod answer;
 mod call;
 mod callers;

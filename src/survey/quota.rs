@@ -7,6 +7,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 const CALLS: u64 = 10_000;
+/// So many bytes of a body count as one more call.
+const BYTES_A_CALL: usize = 1024;
 /// In microseconds, as all times here.
 const PERIOD: u64 = 60_000_000;
 
@@ -27,6 +29,10 @@ impl WatchQuota {
             }
         }
         self.calls.load(Relaxed) < CALLS && self.calls.fetch_add(1, Relaxed) < CALLS
+    }
+
+    pub fn charge(&self, bytes: usize) {
+        self.calls.fetch_add((bytes / BYTES_A_CALL) as u64, Relaxed);
     }
 
     /// When the last gap ended, or 0.
@@ -50,5 +56,12 @@ mod tests {
         assert!(!quota.was_spent());
         assert_eq!([1, PERIOD, PERIOD + 1].map(admitted), [CALLS, 0, CALLS]);
         assert_eq!(quota.resumed(), PERIOD + 1);
+    }
+
+    #[test]
+    fn large_bodies_spend_it_sooner() {
+        let quota = WatchQuota::default();
+        let admitted = (0..100).filter(|_| quota.admit(1)).inspect(|_| quota.charge(1 << 20));
+        assert_eq!(admitted.count(), 10);
     }
 }

@@ -8,6 +8,7 @@ use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::answer::MAX_ANSWER_BYTES;
 use crate::http::{Body, BodyError};
 
 /// In bytes, for the copies of all bodies together.
@@ -42,9 +43,14 @@ pub fn watch(
 }
 
 impl SeenBody {
+    /// The rest of a body that is too large to cache goes by unread.
+    pub fn bytes_read(&self) -> usize {
+        self.size.min(MAX_ANSWER_BYTES)
+    }
+
     fn add(&mut self, piece: &[u8], max_copy: usize) {
+        self.hasher.update(&piece[..piece.len().min(MAX_ANSWER_BYTES - self.bytes_read())]);
         self.size += piece.len();
-        self.hasher.update(piece);
         let is_wanted = self.copy.is_some() && self.size <= max_copy;
         let wanted = u32::try_from(piece.len()).ok().filter(|_| is_wanted);
         let room = wanted.and_then(|bytes| ROOM.try_acquire_many(bytes).ok());

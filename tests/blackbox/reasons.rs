@@ -149,6 +149,16 @@ async fn a_split_key_names_its_header_or_cookie_and_never_a_value() {
 }
 
 #[tokio::test]
+async fn a_caller_is_not_told_that_another_has_asked_for_the_same() {
+    let (_users, sidecar) = start("").await;
+    for (path, name) in [("/users/1", "authorization"), ("/users/2", "cookie")] {
+        let of = |user| sidecar.call(path).header(name, user).header("x-nonce", user);
+        of("sid=ann").await;
+        expect(&sidecar, of("sid=bob"), "key_split", "fwd=miss; stored").await;
+    }
+}
+
+#[tokio::test]
 async fn only_a_few_headers_of_a_route_get_a_series() {
     let (_users, sidecar) = start("").await;
     for number in 0..=20 {

@@ -39,6 +39,11 @@ pub trait Router: Send + Sync + 'static {
         original_dst: Option<&OriginalDst>,
     ) -> Result<(), Problem>;
 
+    /// Whether the request's `Host` only says that it was sent to a service's own port.
+    fn is_named_by(&self, _request: &Request, _port: u16) -> bool {
+        false
+    }
+
     /// For a CONNECT that has been routed: where it leads, if the calls inside it are to be served.
     fn target_to_inspect(&self, _connect: &Request) -> Option<ConnectTarget> {
         None

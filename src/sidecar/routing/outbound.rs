@@ -48,12 +48,16 @@ impl Router for OutboundRouter {
             fields::remove_where(request.headers_mut(), |name| name == PROXY_AUTHORIZATION);
         }
         let asked = target::host_and_port(request);
-        let is_local = matches!(asked, Some(("127.0.0.1" | "localhost" | "[::1]", _)));
         let (service, destination) =
             self.directory.resolve(asked, self.only.as_deref(), original_dst)?;
-        request.hints_mut().names_own_port = is_local && self.only.is_some();
         request.set_route(service.routes.find(request), destination);
         Ok(())
+    }
+
+    fn is_named_by(&self, request: &Request, port: u16) -> bool {
+        let is_own =
+            |asked| matches!(asked, ("127.0.0.1" | "localhost" | "[::1]", own) if own == port);
+        self.only.is_some() && target::host_and_port(request).is_some_and(is_own)
     }
 
     fn target_to_inspect(&self, connect: &Request) -> Option<ConnectTarget> {

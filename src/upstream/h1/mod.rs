@@ -54,7 +54,7 @@ impl Idle {
 pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, SendFailure> {
     let (version, now) = (request.version(), request.now());
     let wants_upgrade = request.headers().contains_key(UPGRADE);
-    let can_repeat = request.method().is_safe() && request.body().is_empty();
+    let can_repeat = request.is_safe() && request.body().is_empty();
     let max_idle_time = pool.max_idle_time(can_repeat);
 
     let (mut response, guard) = 'answered: {

@@ -72,7 +72,7 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Sen
         };
 
         connection.expect_answer(request.is_grpc());
-        let (has_body, is_safe) = (!request.body().is_empty(), request.method().is_safe());
+        let (has_body, is_safe) = (!request.body().is_empty(), request.is_safe());
         let replay = ReplayableRequest::of(&mut request);
         if has_body {
             let upload = Http2Upload { stream: Rc::clone(&stream), is_stalled: false };

@@ -55,8 +55,9 @@ async fn sidecars_that_give_a_service_different_ports_share_its_facts() {
 
     assert_eq!(on_own_port(&deals, &inner).text().await, "1");
     assert_eq!(on_own_port(&deals, &inner).over_h2().await.text(), "2");
-    assert_eq!(inner.look_up().text().await, "1");
-    assert_eq!(on_own_port(&deals, &inner).header("host", "another.site").text().await, "3");
+    for (host, answer) in [("customers", "3"), ("localhost:3000", "4"), ("localhost:4000", "5")] {
+        assert_eq!(on_own_port(&deals, &inner).header("host", host).text().await, answer);
+    }
 }
 
 #[tokio::test]

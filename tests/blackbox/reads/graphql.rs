@@ -8,7 +8,7 @@ use flate2::write::GzEncoder;
 use serde_json::json;
 
 use super::{JSON, MINUTE, calling, post, sent_for_two};
-use crate::support::{Origin, Sidecar, reply};
+use crate::support::{Origin, RawServer, Sidecar, reply};
 
 const DATA: &str = r#"{"data":{"me":1}}"#;
 const BOTH: &str = "query Me { me } mutation Pay { pay }";
@@ -42,6 +42,7 @@ fn writes() -> Vec<(&'static str, String)> {
         json!([{ "query": "{ me }" }, { "query": "mutation { pay }" }]),
         json!({ "query": "{ me" }),
         json!({ "query": deep }),
+        json!({ "query": "{ me }", "extensions": { "documentId": "pay" } }),
         json!({ "extensions": hash_of("{ never }") }),
     ];
     let duplicates = [
@@ -57,6 +58,7 @@ fn writes() -> Vec<(&'static str, String)> {
     let in_body = bodies.iter().map(ToString::to_string).chain(duplicates.map(String::from));
     let in_url = [
         ("/graphql?query=mutation%7Bpay%7D", selected.clone()),
+        ("/graphql?queryId=pay", selected.clone()),
         ("/graphql?operationName=Pay", selected),
     ];
     in_body.map(|body| ("/graphql", body)).chain(in_url).collect()
@@ -177,4 +179,35 @@ async fn a_mutation_sent_as_a_query_method_is_not_retried() {
     post(&sidecar, "/graphql", r#"{"query":"mutation { pay }"}"#).method("QUERY").await;
 
     assert_eq!(origin.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_mutation_in_a_get_is_not_sent_again_when_a_reused_connection_closes() {
+    let mut origin = RawServer::new().await;
+    let sidecar = calling(&origin, "{ match: /graphql, graphql: {} }").await;
+    let empty = "HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
+    tokio::join!(sidecar.call("/").into_future(), origin.answer(empty));
+
+    let paying = sidecar.call("/graphql?query=mutation%7Bpay%7D").into_future();
+    let close = async {
+        origin.accept().await.message().await;
+        origin.answer(empty).await;
+    };
+
+    tokio::select! {
+        answer = paying => assert_eq!(answer.status, 502),
+        () = close => panic!("it was sent twice"),
+    }
+}
+
+#[tokio::test]
+async fn a_document_is_read_only_in_utf8() {
+    let origin = answering(200).await;
+    let sidecar = graph(&origin, "").await;
+    for (charset, sent) in [("UTF-8", 1), ("\"utf-8\"", 1), ("utf-7", 2)] {
+        let call =
+            sidecar.call("/graphql").method("POST").body(r##"{"query":"#+AAo-mutation\n{pay}"}"##);
+        let call = call.header("content-type", &format!("{JSON}; Charset={charset}"));
+        assert_eq!(sent_for_two(&origin, call).await.len(), sent, "{charset}");
+    }
 }

@@ -21,6 +21,9 @@ pub fn cookies_in(request: &HeaderMap) -> Vec<&'static str> {
     let cookies =
         request.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
     let names = cookies.filter_map(|cookie| cookie.trim_ascii().split(|&byte| byte == b'=').next());
-    let known = |name: &[u8]| KNOWN.into_iter().find(|one| Wildcard::matches_in_case(one, name));
-    names.filter_map(known).collect()
+    names.filter_map(pattern_of).collect()
+}
+
+pub fn pattern_of(cookie: &[u8]) -> Option<&'static str> {
+    KNOWN.into_iter().find(|one| Wildcard::matches_in_case(one, cookie))
 }
