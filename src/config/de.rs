@@ -91,6 +91,9 @@ impl<'a> NodeReader<'a> {
     fn mismatch(self, expected: &str) -> Mistake {
         let (found, hint) = match &self.0.value {
             Value::Null => ("nothing", "give the key a value, or remove it"),
+            Value::Text(text) | Value::Literal(text) if expected == "keys" && text == "true" => {
+                ("a single value", "write `{}` to turn it on with its defaults")
+            }
             Value::Text(_) | Value::Literal(_) => {
                 ("a single value", "write `key: value`, with a space after the colon")
             }

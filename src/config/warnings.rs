@@ -2,7 +2,8 @@
 
 use http::Method;
 
-use super::{Config, Route, Share};
+use super::{Config, Route, Share, may_name_caller};
+use crate::route::Wildcard;
 
 /// Not errors, because one file of services may be shared by sidecars that differ in `caller`.
 pub fn warnings(config: &Config) -> Vec<String> {
@@ -25,7 +26,7 @@ pub fn warnings(config: &Config) -> Vec<String> {
     });
     let of_routes = routes.flat_map(|(name, route)| {
         let place = format!("on `{}` of `{name}`", route.label());
-        let idle = without_effect(route, |share| lacks_source(share).is_some());
+        let idle = surprises(route, |share| lacks_source(share).is_some());
         of_route(name, route)
             .into_iter()
             .chain(idle.map(move |(key, why)| format!("`{key}` {place} {why}")))
@@ -35,12 +36,20 @@ pub fn warnings(config: &Config) -> Vec<String> {
         .collect()
 }
 
-/// A route's keys that do less than they seem to, each with the reason.
-fn without_effect<F: Fn(Share) -> bool>(
+/// A route's keys that do less or more than they seem to, each with the reason.
+fn surprises<F: Fn(Share) -> bool>(
     route: &Route,
     lacks_source: F,
 ) -> impl Iterator<Item = (&'static str, &'static str)> + use<F> {
     const NO_EXACT_KEY: &str = "has no effect, because nothing there is shared by `exact`";
+    const NAMES_CALLER: &str =
+        "seems to cover what says who is asking, so callers may get each other's answers";
+    let covers_caller = |ignored: &[Wildcard], usual: &[&str]| {
+        ignored.iter().any(|one| {
+            may_name_caller(&one.to_string())
+                || usual.iter().any(|name| one.matches(name.as_bytes()))
+        })
+    };
     let is_exact = |share| share == Share::Exact || lacks_source(share);
     let has_exact_key = ((route.cache.is_some() || route.batch.is_some()) && is_exact(route.share))
         || route.propagate.as_ref().is_some_and(|own| is_exact(own.share.unwrap_or(route.share)));
@@ -51,6 +60,19 @@ fn without_effect<F: Fn(Share) -> bool>(
     [
         (!route.ignore_headers.is_empty() && !has_exact_key, "ignore_headers", NO_EXACT_KEY),
         (!route.ignore_cookies.is_empty() && !has_exact_key, "ignore_cookies", NO_EXACT_KEY),
+        (
+            covers_caller(&route.ignore_headers, &["x-api-key", "x-user-id"]),
+            "ignore_headers",
+            NAMES_CALLER,
+        ),
+        (
+            covers_caller(
+                &route.ignore_cookies,
+                &["session", "sid", "connect.sid", "jsessionid", "phpsessid"],
+            ),
+            "ignore_cookies",
+            NAMES_CALLER,
+        ),
         (
             route.max_body.is_some() && !reads_bodies,
             "max_body",

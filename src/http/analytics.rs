@@ -1,4 +1,6 @@
 //! The cookies that analytics scripts set in a browser, and that servers have no use for.
+//!
+//! Segment's, Mixpanel's and the like are left out, since servers read them to tell visitors apart.
 
 use http::HeaderMap;
 use http::header::COOKIE;
@@ -6,14 +8,13 @@ use http::header::COOKIE;
 use crate::route::Wildcard;
 
 #[rustfmt::skip]
-const KNOWN: [&str; 24] = [
+const KNOWN: [&str; 20] = [
     // Google.
     "_ga", "_ga_*", "_gac_*", "_gat", "_gat_*", "_gcl_*", "_gid", "__utm*",
     // Meta, Microsoft and HubSpot.
     "_fbc", "_fbp", "_clck", "_clsk", "_uetsid", "_uetvid", "__hssc", "__hssrc", "__hstc",
-    "hubspotutk",
-    // Datadog, Hotjar, Matomo, Mixpanel, PostHog and Segment.
-    "_dd_s", "_hj*", "_pk_*", "mp_*_mixpanel", "ph_*_posthog", "ajs_anonymous_id",
+    // Datadog, Hotjar and Matomo.
+    "_dd_s", "_hj*", "_pk_*",
 ];
 
 /// The patterns of those that a request has.

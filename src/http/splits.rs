@@ -7,7 +7,7 @@ use foldhash::quality::RandomState;
 use http::HeaderName;
 
 use super::analytics;
-use crate::config::may_be_secret;
+use crate::config::may_name_caller;
 use crate::slots::Slots;
 
 /// A cookie is named by this and its own name.
@@ -54,7 +54,7 @@ impl KeyParts {
 
 /// Whether a part's name suggests that it says who is asking.
 pub fn is_credential(name: &str) -> bool {
-    may_be_secret(name.strip_prefix(COOKIE).unwrap_or(name))
+    may_name_caller(name.strip_prefix(COOKIE).unwrap_or(name))
 }
 
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl SplitFinder {
     pub fn may_be_anothers(&mut self, resource: u64, parts: &KeyParts) -> bool {
         let may_identify = |(name, _): &(Box<str>, u64)| match name.strip_prefix(COOKIE) {
             Some(cookie) => analytics::pattern_of(cookie.as_bytes()).is_none(),
-            None => may_be_secret(name),
+            None => may_name_caller(name),
         };
         let last = self.last.of(resource).as_ref();
         last.is_some_and(|last| parts.beyond(last).chain(last.beyond(parts)).any(may_identify))

@@ -128,18 +128,21 @@ impl WatchedCall {
         if may_be_graphql { graphql::operation(&self.head, body) } else { GraphqlOperation::Write }
     }
 
+    /// As the advice would list it, so a host that is not listed counts as one on all its ports.
+    fn service(&self) -> String {
+        let origin = self.head.origin();
+        let unlisted = || origin.address.and_then(Address::host).unwrap_or_default();
+        if origin.service.is_empty() { unlisted() } else { origin.service.to_owned() }
+    }
+
     /// Of the path alone, since a write outdates every query of a path.
     fn path_digest(&self) -> u64 {
-        let origin = self.head.origin();
-        digest(&(origin.service, origin.address, self.head.uri().path()))
+        digest(&(self.service(), self.head.uri().path()))
     }
 
     fn record(&self, answer: Option<(&AnswerHead, &SeenBody)>) {
         self.charge(answer.map_or(0, |(head, body)| head.bytes_to_judge(body)));
-        let (head, origin) = (&self.head, self.head.origin());
-        let unlisted = || origin.address.and_then(Address::host).unwrap_or_default();
-        let service =
-            if origin.service.is_empty() { unlisted() } else { origin.service.to_owned() };
+        let (head, service) = (&self.head, self.service());
         let lookup = answer
             .and_then(|(head, body)| Some(self.lookup(head, body, &head.judge(&self.kind, body)?)));
         let traced = TracedCall::of(head, self.sent, lookup.as_ref().zip(answer.map(|own| own.1)));

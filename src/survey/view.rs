@@ -161,6 +161,10 @@ impl Shape {
         self.kind == CallKind::Http && !self.is_post()
     }
 
+    pub fn path(&self) -> &str {
+        self.pattern.split_once(' ').unwrap_or_default().1
+    }
+
     pub fn is_post(&self) -> bool {
         self.pattern.starts_with("POST ")
     }

@@ -6,13 +6,14 @@ use serde_json::json;
 
 use super::confirmed::Effect;
 use super::lookups::Lookups;
-use super::words::{count, quoted, share};
+use super::words::{count, quoted, share, times};
 use super::{Change, ENOUGH, Suggestion, is_worth_it};
 use crate::config::HumanDuration;
 use crate::survey::view::{Counts, Replay, TTL_SECONDS};
 
 /// A `ttl` that a route has already is only questioned if it is wrong more often than this.
 pub const ONE_WRONG_IN: u64 = 1000;
+const OUTDATES: &str = "That outdates it here, but in other sidecars only with `cluster`.";
 
 impl Lookups<'_> {
     /// Also gives the place of the suggested TTL, if there is one.
@@ -20,31 +21,36 @@ impl Lookups<'_> {
         let (counts, replay) = (self.counts, best_replay(self.counts));
         let own = self.advice.policy(self.shape, "cache");
         if !own.is_null() {
-            return (self.doubt(own["ttl"].as_str()), None);
+            return (self.review(own["ttl"].as_str()), None);
         }
         if changes(replay) > 0 {
             let warning = || against(&self.what, counts, self.advice.seconds());
             return ((counts.calls >= ENOUGH).then(warning), None);
         }
         let Some(ttl) = best_ttl(replay, counts.calls) else { return (None, None) };
-        let saves = self.beyond_writes(replay.hits[ttl]);
+        let writes: u64 = self.advice.writes_below(self.shape).map(|own| own.counts.calls).sum();
+        let saves = self.beyond_writes(replay.hits[ttl]).saturating_sub(writes);
         let mut evidence = ttl_table(counts, self.advice.seconds());
         evidence.extend(self.traced.describe_writes());
         if !is_worth_it(saves, counts.calls) {
-            let title = format!("{} repeats, but its requests write first", self.what);
+            let why = if writes > 0 {
+                "the writes below its path would outdate it"
+            } else {
+                "its requests write first"
+            };
+            let title = format!("{} repeats, but {why}", self.what);
             return (Some(Suggestion::remark(replay.hits[ttl], title, evidence)), None);
         }
         let mut change = self.sharing("cache", json!({ "ttl": span(ttl) }), saves);
         if is_leaner(counts) {
-            evidence.push(format!(
-                "The cookie {} splits its key, and changed no answer. It is for analytics, so `ignore_cookies` leaves it out.",
-                quoted(&counts.analytics, " or ")
+            evidence.extend([
+                format!("Analytics cookies split its key, and changed no answer, so `ignore_cookies` leaves out {}.", quoted(&counts.analytics, ", ")),
+                "Take out any that the service reads: its visitors would get each other's answers.".to_owned(),
+            ]);
+            change.keys.push((
+                "ignore_cookies",
+                self.ignored("ignore_cookies", counts.analytics.iter().map(String::as_str)).into(),
             ));
-            let listed = self.advice.route(self.shape)["ignore_cookies"].as_array().cloned();
-            let more = counts.analytics.iter().map(|name| json!(name));
-            change
-                .keys
-                .push(("ignore_cookies", listed.into_iter().flatten().chain(more).collect()));
         }
         if let Some(names) = self.advice.operations.get(&self.at) {
             evidence.push(format!(
@@ -55,6 +61,12 @@ impl Lookups<'_> {
         evidence.extend(self.describe_risk(replay));
         let title = format!("Cache {} for {}", self.what, span(ttl));
         (Some(Suggestion { saves, title, evidence, change: Change::Route(change) }), Some(ttl))
+    }
+
+    /// A list of the route's, with more names.
+    pub fn ignored<'a>(&'a self, key: &str, more: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+        let listed = self.advice.route(self.shape)[key].as_array().into_iter().flatten();
+        listed.filter_map(serde_json::Value::as_str).chain(more).collect()
     }
 
     /// What is left of some hits, once the calls that follow a write have skipped the cache.
@@ -68,15 +80,16 @@ impl Lookups<'_> {
     fn describe_risk(&self, replay: &Replay) -> Option<String> {
         if replay.rewritten > 0 {
             return Some(format!(
-                "The answer changed {} times after a write to its path. That outdates it here, but in other sidecars only with `cluster`.",
-                count(replay.rewritten)
+                "The answer changed {} after a write to its path. {OUTDATES}",
+                times(replay.rewritten)
             ));
         }
         let others = self.advice.shapes.iter().filter(|own| own.service == self.shape.service);
-        let path = |pattern: &str| pattern.split_once(' ').map(|(_, path)| path.to_owned());
         let writes = others
             .filter(|own| matches!(self.advice.effect(own), Effect::Write | Effect::Unknown))
-            .filter(|own| path(&own.pattern) != path(&self.shape.pattern));
+            .filter(|own| {
+                own.path() != self.shape.path() && !self.advice.is_write_below(own, self.shape)
+            });
         let writes: Vec<_> = writes.map(|own| own.pattern.as_str()).take(3).collect();
         (!writes.is_empty()).then(|| {
             format!(
@@ -87,27 +100,35 @@ impl Lookups<'_> {
     }
 
     /// For a route that has a cache, in observe mode.
-    fn doubt(&self, ttl: Option<&str>) -> Option<Suggestion> {
+    fn review(&self, ttl: Option<&str>) -> Option<Suggestion> {
         let ttl = ttl.and_then(|text| text.parse::<HumanDuration>().ok()).unwrap_or_default();
         let at =
             TTL_SECONDS.iter().rposition(|seconds| *seconds <= ttl.0.as_secs()).unwrap_or_default();
         let Replay { hits, wrong, .. } = self.counts.exact;
-        (is_worth_it(hits[at], self.counts.calls) && wrong[at] * ONE_WRONG_IN > hits[at]).then(
-            || {
-                against(
-                    &format!("{} for {}", self.what, span(at)),
-                    self.counts,
-                    self.advice.seconds(),
-                )
-            },
-        )
+        if !is_worth_it(hits[at], self.counts.calls) {
+            return None;
+        }
+        if wrong[at] * ONE_WRONG_IN > hits[at] {
+            let what = format!("{} for {}", self.what, span(at));
+            return Some(against(&what, self.counts, self.advice.seconds()));
+        }
+        (self.advice.route(self.shape)["mode"] == "observe").then(|| {
+            let title =
+                format!("The cache of {} has held up, so its `mode: observe` can go", self.what);
+            Suggestion::remark(hits[at], title, ttl_table(self.counts, self.advice.seconds()))
+        })
     }
 }
 
 pub fn against(what: &str, counts: &Counts, watched: u64) -> Suggestion {
     let replay = best_replay(counts);
-    let times = count(changes(replay) + replay.rewritten);
-    let mut evidence = vec![format!("The same call got another answer than before {times} times.")];
+    let mut evidence = vec![format!(
+        "The answer to the same call changed {}.",
+        times(changes(replay) + replay.rewritten)
+    )];
+    if changes(replay) == 0 {
+        evidence.push(format!("Each change followed a write to its path. {OUTDATES}"));
+    }
     evidence.extend(ttl_table(counts, watched));
     Suggestion::remark(
         0,
@@ -146,7 +167,7 @@ fn ttl_table(counts: &Counts, watched: u64) -> Vec<String> {
         let doubt = if TTL_SECONDS[at] > watched { " (so far)" } else { "" };
         let (hits, wrong) = (share(hits[at], counts.calls), share(wrong[at], hits[at]));
         format!(
-            "ttl {:>3}: {hits:>6} of {} calls would hit, and {wrong} of the hits be out of date{doubt}",
+            "ttl {:>3}: {hits:>6} of {} calls would hit, and {wrong} of those hits would be stale{doubt}",
             span(at),
             count(counts.calls)
         )

@@ -3,7 +3,7 @@
 use super::caching::{best_replay, changes};
 use super::confirmed::Effect;
 use super::traces::{InTraces, TraceFindings};
-use super::words::{count, share};
+use super::words::{count, share, times};
 use super::{Advice, Change, RouteChange, Suggestion, splits};
 use crate::route::Address;
 use crate::survey::view::{CallKind, Counts, Shape};
@@ -61,7 +61,11 @@ impl Lookups<'_> {
         let is_allowed = self.advice.confirmed.ignores_no_store
             || self.advice.route(self.shape)["graphql"]["ignore_no_store"] == true;
         let is_forbidden = self.is_graphql() && self.counts.no_store > 0 && !is_allowed;
-        self.advice.obstacle(self.shape).or(is_forbidden.then_some(
+        let is_loose =
+            self.advice.writes_below(self.shape).any(|own| self.advice.obstacle(own).is_some());
+        let loose = is_loose
+            .then_some("a write below its path needs a route with `invalidates`, written by hand");
+        self.advice.obstacle(self.shape).or(loose).or(is_forbidden.then_some(
             "its answers say `no-store`. If that is only Apollo Server's default, ask again with `--ignore-no-store`",
         ))
     }
@@ -114,10 +118,9 @@ impl Lookups<'_> {
         let repeats = (replay.hits[3] + counts.split).max(self.traced.repeats_if_read);
         let (verdict, saves) = match changes(replay) {
             0 => ("and the answer never changed".to_owned(), repeats),
-            times => (
-                format!("but the answer changed {} times, so it would not be cached", count(times)),
-                0,
-            ),
+            changes => {
+                (format!("but the answer changed {}, so it would not be cached", times(changes)), 0)
+            }
         };
         let path = self.shape.pattern.trim_start_matches("POST ");
         let mut evidence = vec![format!(

@@ -6,6 +6,7 @@ mod confirmed;
 mod descriptors;
 mod graphql;
 mod inbound;
+mod invalidation;
 mod lookups;
 mod passing;
 mod routes;
@@ -71,8 +72,12 @@ struct RouteChange {
 
 impl Advice {
     pub fn new(views: Vec<View>, confirmed: Confirmed) -> Self {
+        let moved = views
+            .iter()
+            .flat_map(|view| shapes_of(view).filter(|own| routes::has_moved(view, own)));
+        let calls: u64 = views.iter().map(|view| view.forwarding.calls).sum();
         let mut advice = Self {
-            calls: views.iter().map(|view| view.forwarding.calls).sum(),
+            calls: calls.saturating_sub(moved.map(|own| own.counts.calls).sum()),
             shapes: merged_shapes(&views),
             views,
             confirmed,
@@ -86,6 +91,7 @@ impl Advice {
             let suggestions = lookups::suggest(&advice, at, &traces);
             advice.suggestions.extend(suggestions);
         }
+        advice.suggestions.extend(invalidation::suggest(&advice));
         advice.saved = advice.route_changes().map(|change| change.saves).sum();
         advice.suggestions.extend(seen::tunnels(&advice.views));
         advice.suggestions.extend(inbound::suggest(&advice.views));
@@ -143,9 +149,15 @@ impl Suggestion {
     }
 }
 
+fn shapes_of(view: &View) -> impl Iterator<Item = &Shape> {
+    view.shapes.iter().chain(&view.other_shapes)
+}
+
 fn merged_shapes(views: &[View]) -> Vec<Shape> {
     let mut shapes: Vec<Shape> = Vec::new();
-    for shape in views.iter().flat_map(|view| view.shapes.iter().chain(&view.other_shapes)) {
+    for shape in
+        views.iter().flat_map(|view| shapes_of(view).filter(|own| !routes::has_moved(view, own)))
+    {
         match shapes.iter_mut().find(|own| is_same_place(own, shape) && own.kind == shape.kind) {
             Some(own) => {
                 own.counts += &shape.counts;

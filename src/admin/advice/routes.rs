@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::Advice;
 use crate::route::Pattern;
-use crate::survey::view::Shape;
+use crate::survey::view::{Shape, View};
 
 impl Advice {
     /// A service as the first sidecar that lists it has it.
@@ -66,6 +66,15 @@ impl Advice {
     pub(super) fn section(&self, key: &str) -> &Json {
         self.views.iter().find_map(|view| view.config.get(key)).unwrap_or(&Json::Null)
     }
+}
+
+/// Whether a reload has put all of a shape's calls on another route, which leaves its counts behind.
+pub fn has_moved(view: &View, shape: &Shape) -> bool {
+    let own = view.config["services"][&shape.service]["routes"].as_array().into_iter().flatten();
+    let patterns = own
+        .take_while(|route| label(route) != shape.route)
+        .filter_map(|route| route["match"].as_array());
+    patterns.flatten().filter_map(Json::as_str).any(|own| covers(own, &shape.pattern))
 }
 
 /// Whether `wide` matches every call that `narrow` does, which has a method.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::caching::best_replay;
+use super::caching::{best_replay, changes};
 use super::confirmed::{Effect, matches};
 use super::words::count;
 use super::{Advice, ENOUGH, Suggestion};
@@ -99,6 +99,13 @@ fn verdict(advice: &Advice, shape: &Shape) -> &'static str {
             "its calls fail, are streams, have a body over 64 KiB or ask for a fresh answer"
         }
         _ if counts.calls <= ENOUGH => "too few calls so far; let more traffic pass",
+        _ if changes(&counts.lean) > 0 => "it repeats, but its answers change",
+        _ if is_most(counts.split_rightly) => {
+            "it repeats with other headers or cookies, and then gets another answer"
+        }
+        0 if counts.split + counts.split_rightly > 0 => {
+            "it repeats only with other headers or cookies"
+        }
         0 if effect == Effect::Unknown => "never the same call twice; it counts as a write",
         0 => "never the same call twice",
         _ => "too few of its calls repeat",

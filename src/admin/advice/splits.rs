@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::lookups::Lookups;
-use super::words::{count, quoted, share};
+use super::words::{quoted, share};
 use super::{Suggestion, is_worth_it};
 use crate::http::splits::{COOKIE, is_credential};
 
@@ -11,9 +11,9 @@ pub fn across_requests(lookups: &Lookups<'_>) -> Option<Suggestion> {
     let counts = lookups.counts;
     let names = culprits(&counts.split_by, counts.split, counts.calls)?;
     let mut evidence = vec![format!(
-        "{} of the calls would miss although another had just got the same answer. {} more got a different one.",
+        "{} of the calls would miss although another had just got the same answer, and {} got another answer.",
         share(counts.split, counts.calls),
-        count(counts.split_rightly),
+        share(counts.split_rightly, counts.calls),
     )];
     evidence.extend(remedy(lookups, &names));
     if counts.split_rightly == 0 {
@@ -59,24 +59,26 @@ fn remedy(lookups: &Lookups<'_>, names: &[&str]) -> Vec<String> {
     let mut lines = Vec::new();
     if !credentials.is_empty() {
         lines.push(format!(
-            "{} looks like a credential, so it has to stay.",
+            "{} seems to say who is asking, so it has to stay.",
             quoted(credentials, " and ")
         ));
     }
-    let cookies = others.iter().copied().filter_map(|name| name.strip_prefix(COOKIE)).collect();
-    let headers = others.iter().copied().filter(|name| !name.starts_with(COOKIE)).collect();
-    let key = |(key, names): (&str, Vec<&str>)| {
-        (!names.is_empty()).then(|| format!("{key}: {}", serde_json::json!(names)))
-    };
-    let keys: Vec<_> = [("ignore_headers", headers), ("ignore_cookies", cookies)]
-        .into_iter()
-        .filter_map(key)
-        .collect();
-    if !keys.is_empty() {
+    if !others.is_empty() {
+        let cookies = others.iter().filter_map(|name| name.strip_prefix(COOKIE));
+        let cookies = cookies.chain(lookups.counts.analytics.iter().map(String::as_str));
+        let headers = others.iter().copied().filter(|name| !name.starts_with(COOKIE));
+        let key = |key, names: Vec<&str>| {
+            (!names.is_empty()).then(|| format!("{key}: {}", serde_json::json!(names)))
+        };
+        let headers = key("ignore_headers", lookups.ignored("ignore_headers", headers));
+        let cookies = key("ignore_cookies", lookups.ignored("ignore_cookies", cookies));
+        let keys: Vec<_> = headers.into_iter().chain(cookies).collect();
         let declared = match lookups.shape {
-            _ if lookups.is_graphql() => " graphql: {},",
-            shape if shape.is_post() => " read_only: true,",
-            _ => "",
+            _ if lookups.is_graphql() => {
+                format!(" graphql: {},", lookups.advice.graphql_key(lookups.at))
+            }
+            shape if shape.is_post() => " read_only: true,".to_owned(),
+            _ => String::new(),
         };
         lines.extend([
             "If it names no caller and never changes the answer, leave it out of the key. This route measures that:".to_owned(),

@@ -19,3 +19,7 @@ pub fn share(part: u64, whole: u64) -> String {
 pub fn quoted(names: impl IntoIterator<Item = impl std::fmt::Display>, between: &str) -> String {
     names.into_iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(between)
 }
+
+pub fn times(number: u64) -> String {
+    if number == 1 { "once".to_owned() } else { format!("{} times", count(number)) }
+}

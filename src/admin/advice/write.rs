@@ -14,7 +14,7 @@ impl Advice {
         let mut notes = [
             "",
             "Merge this into your config, and remove any `mode: observe`. Each service below replaces the one of its",
-            "name, wherever that is written, and shows variables with their values. The limits are new ones.",
+            "name, wherever that is written, and shows variables with their values. Any limits are to be added.",
             "`caller`, `context` and `tls` are only here to make this file valid.",
         ]
         .map(str::to_owned)
@@ -142,12 +142,14 @@ impl Advice {
             for (key, value) in keys {
                 routes[own][key] = tidied(value.clone());
             }
-            // The two exclude each other.
-            if let Some(route) = routes[own]
-                .as_object_mut()
-                .filter(|own| own.get("graphql").is_some_and(Json::is_object))
-            {
-                route.remove("read_only");
+            // These exclude each other.
+            let excluded = match &routes[own] {
+                route if route["graphql"].is_object() => Some("read_only"),
+                route if route["read_only"] == true => Some("invalidates"),
+                _ => None,
+            };
+            if let Some((route, key)) = routes[own].as_object_mut().zip(excluded) {
+                route.remove(key);
             }
             service["routes"] = routes.into();
         }
@@ -177,12 +179,13 @@ fn route_for(routes: &mut Vec<Json>, shape: &Shape) -> usize {
     routes.iter().position(is_own).unwrap_or_else(|| {
         let at = routes.iter().position(|route| label(route) == was_on).unwrap_or(routes.len());
         let mut route = routes.get(at).and_then(Json::as_object).cloned().unwrap_or_default();
-        let shared_these = !shape.is_post() || routes.get(at).is_some_and(shares_posts);
+        let is_safe = ["GET ", "HEAD ", "QUERY "].iter().any(|method| pattern.starts_with(method));
+        let shared_these = is_safe || (shape.is_post() && routes.get(at).is_some_and(shares_posts));
         route.retain(|key, _| match key.as_str() {
             // These are about the old pattern.
             "name" | "batch" => false,
             // Mutations go to the path of the queries.
-            "invalidates" => shape.is_post(),
+            "invalidates" => !is_safe,
             // They were meant for its GETs, and `read_only` would turn them on for these.
             "cache" | "propagate" => shared_these,
             _ => true,

@@ -121,6 +121,20 @@ pub fn may_be_secret(name: &str) -> bool {
         .any(|word| name.contains(word))
 }
 
+/// Whether a header's or cookie's name suggests that it says who is asking.
+pub fn may_name_caller(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let stems =
+        ["account", "anonymous", "customer", "jwt", "login", "sess", "tenant", "user", "visitor"];
+    let has_stem = name != "user-agent" && stems.iter().any(|stem| name.contains(stem));
+    // In a header such as `x-span-id`, an id is as often a request's.
+    let is_id =
+        |word: &str| ["sid", "uid"].contains(&word) || (word == "id" && !name.contains('-'));
+    has_stem
+        || may_be_secret(&name)
+        || name.split(|sign: char| !sign.is_ascii_alphabetic()).any(is_id)
+}
+
 impl Source {
     /// Whether what it holds may be a credential, and not only a name.
     pub fn may_be_secret(&self) -> bool {

@@ -1,6 +1,6 @@
 //! A route shares only reads, and its key never leaves out who is asking.
 
-use http::Method;
+use http::{HeaderName, Method};
 
 use super::{Checked, KeyPath, broken};
 use crate::config::{Config, Route, Source};
@@ -21,6 +21,19 @@ pub fn check(here: &KeyPath, route: &Route, config: &Config) -> Checked {
         if graphql.operations.as_ref().is_some_and(|names| names.is_empty()) {
             let hint = "name at least one, or remove the key to share every query";
             return broken(keys![here; "graphql", "operations"], "`operations` is empty", hint);
+        }
+        let is_name = |name: &String| {
+            !name.is_empty()
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        };
+        if let Some(at) =
+            graphql.operations.iter().flat_map(|names| names.iter()).position(|name| !is_name(name))
+        {
+            let (cause, hint) = (
+                "no operation can have this name",
+                "give each name in full, as an item of the list",
+            );
+            return broken(keys![here; "graphql", "operations", at], cause, hint);
         }
     }
     let caller = &config.caller;
@@ -70,6 +83,20 @@ fn keeps<'a>(
     ignored: &[Wildcard],
     names: impl Iterator<Item = &'a str>,
 ) -> Checked {
+    for (at, one) in ignored.iter().map(ToString::to_string).enumerate() {
+        if HeaderName::try_from(&one).is_err() {
+            let cause = format!("`{}` is not a name", one.escape_debug());
+            return broken(keys![here; at], cause, "give each name as an item of the list");
+        }
+        if one.bytes().all(|byte| byte == b'*') {
+            let cause = "this covers whatever says who is asking";
+            return broken(
+                keys![here; at],
+                cause,
+                "name them, or set `share` to share among callers",
+            );
+        }
+    }
     for name in names {
         if let Some(at) = ignored.iter().position(|one| one.matches(name.as_bytes())) {
             let cause = format!("`{name}` says who is asking, so the key cannot leave it out");

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{advice_of, observing, parsed, predicted, saving};
 use crate::reads::grpc::{framed, send, server};
-use crate::support::{Origin, Raw, Sidecar, nearside, reply};
+use crate::support::{Call, Origin, Raw, Sidecar, nearside, reply};
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 
@@ -197,4 +197,46 @@ fn a_file_that_is_no_descriptor_set_is_refused_with_the_way_to_make_one() {
         assert_eq!(output.status.code(), Some(1));
         assert!(String::from_utf8(output.stderr).unwrap().contains(cause), "{cause}");
     }
+}
+
+#[tokio::test]
+async fn a_write_below_a_cached_path_is_made_to_outdate_it() {
+    let users = Origin::echoing("x-version").await;
+    let sidecar = observing(&users, "[{ match: /cart/**, timeout: 9s }]").await;
+    let traffic = async || {
+        for cart in 0..4 {
+            sidecar.call(&format!("/cart/{cart}/items")).method("PUT").await;
+            for _ in 0..30 {
+                sidecar.call(&format!("/cart/{cart}")).await;
+            }
+        }
+    };
+    traffic().await;
+    saving(&[&sidecar], &advice_of(&sidecar, &[]), traffic).await;
+
+    let before = users.calls();
+    sidecar.call("/cart/1/items").method("PUT").await;
+    sidecar.call("/cart/1").await;
+    sidecar.call("/cart/2").await;
+    assert_eq!(users.calls() - before, 2);
+}
+
+#[tokio::test]
+async fn the_prediction_counts_a_write_against_every_port_of_its_host() {
+    let (one, other) = (Origin::echoing("x-none").await, Origin::echoing("x-none").await);
+    let sidecar = Sidecar::start("mode: observe\noutbound: { listen: '127.0.0.1:0' }").await;
+    let call = |origin: &Origin| {
+        Call::to(sidecar.outbound(), "/stock").header("host", &origin.to_string())
+    };
+    let traffic = async || {
+        for page in 0..90 {
+            call(&other).await;
+            if page % 3 == 0 {
+                call(&one).method("PUT").await;
+            }
+        }
+    };
+    traffic().await;
+
+    assert!(saving(&[&sidecar], &advice_of(&sidecar, &[]), traffic).await > 40.0);
 }

@@ -56,6 +56,10 @@ fn a_route_that_could_give_one_callers_answer_to_another_is_refused() {
         ("ignore_headers: [Authorization]", "`authorization`"),
         ("ignore_headers: [auth*]", "`authorization`"),
         ("ignore_headers: ['*']", "who is asking"),
+        ("ignore_cookies: ['*']", "who is asking"),
+        ("ignore_cookies: ['_ga, _gid']", "is not a name"),
+        ("graphql: { operations: ['Home*'] }", "no operation can have this name"),
+        ("graphql: true", "write `{}`"),
         ("ignore_headers: [cookie]", "`cookie`"),
         ("ignore_headers: [x-*]", "`x-customer-id`"),
         ("ignore_cookies: [sess*]", "`session`"),
@@ -70,6 +74,28 @@ fn a_route_that_could_give_one_callers_answer_to_another_is_refused() {
         let output = nearside().arg("check").arg(file.path()).output().unwrap();
         let error = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(1) && error.contains(cause), "{keys}\n{error}");
+    }
+}
+
+#[test]
+fn leaving_out_what_looks_like_a_credential_gets_a_warning() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (keys, warns) in [
+        ("ignore_cookies: [connect.*]", true),
+        ("ignore_cookies: [my_session]", true),
+        ("ignore_headers: [x-tenant]", true),
+        ("ignore_headers: [user-agent, x-span-id], ignore_cookies: [_ga*, _gid, sidebar]", false),
+    ] {
+        let yaml = format!(
+            "version: 1\nservices: {{ a: {{ routes: [{{ match: /a, {MINUTE}, {keys} }}] }} }}"
+        );
+        std::fs::write(&file, yaml).unwrap();
+        let output = nearside().arg("check").arg(file.path()).output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(
+            output.status.success() && said.contains("who is asking") == warns,
+            "{keys}\n{said}"
+        );
     }
 }
 
