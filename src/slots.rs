@@ -2,7 +2,10 @@
 
 const WAYS: usize = 4;
 
-pub struct Slots<T, const COUNT: usize>(Vec<(u64, T)>);
+/// A set is allocated on first use, so that a quiet sidecar does not pay for the whole table.
+pub struct Slots<T, const COUNT: usize>(Vec<Option<Box<SlotSet<T>>>>);
+
+type SlotSet<T> = [(u64, T); WAYS];
 
 impl<T, const COUNT: usize> Default for Slots<T, COUNT> {
     fn default() -> Self {
@@ -13,10 +16,9 @@ impl<T, const COUNT: usize> Default for Slots<T, COUNT> {
 impl<T: Default, const COUNT: usize> Slots<T, COUNT> {
     /// `key` is a digest. A new one starts from the default.
     pub fn of(&mut self, key: u64) -> &mut T {
-        // Only now, so that a sidecar that makes no calls pays for no table of them.
-        self.0.resize_with(COUNT, Default::default);
-        let start = usize::try_from(key % (COUNT / WAYS) as u64).unwrap_or_default() * WAYS;
-        let set = &mut self.0[start..start + WAYS];
+        self.0.resize_with(COUNT / WAYS, || None);
+        let index = usize::try_from(key % (COUNT / WAYS) as u64).unwrap_or_default();
+        let set = self.0[index].get_or_insert_default();
         let at = set.iter().position(|slot| slot.0 == key).unwrap_or_else(|| {
             set[WAYS - 1] = (key, T::default());
             WAYS - 1

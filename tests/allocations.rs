@@ -44,7 +44,7 @@ services:
     let cases = [
         (plain, "/", "200", 19),
         (outbound, "/", "200", 19),
-        (outbound, "/cached", "200", 10),
+        (outbound, "/cached", "200", 9),
         (plain, "/limited", "429", 8),
     ];
     let counted = cases.map(|(to, path, status, _)| {

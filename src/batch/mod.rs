@@ -22,7 +22,9 @@ use self::bulk::BatchOutcome;
 use self::plan::{BatchLookup, BatchPlan};
 use self::window::{BatchWindow, SequentialCallers};
 use crate::config;
-use crate::http::{Digest, Key, MAX_LINKS, Outcome, Reason, Remedy, Request, SpanHandle, Stage};
+use crate::http::{
+    Digest, Key, MAX_LINKS, Outcome, Reason, Remedy, Request, SpanHandle, Stage, detour,
+};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
 /// Lookups of further audiences go singly.
@@ -90,18 +92,18 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     let Some(batcher) = request.policy::<Batcher>().filter(|_| !request.hints().is_spared) else {
-        return next.send(request).await;
+        return next.pass_on(request);
     };
     // A bulk call carries no context, so it could not tell the service about an earlier write.
     if request.hints().follows_write && request.route().sends_context {
         if request.is_shareable() {
             request.explain(Reason::FollowsWrite);
         }
-        return next.send(request).await;
+        return next.pass_on(request);
     }
-    Box::pin(batcher.look_up(request, next)).await
+    detour(batcher.look_up(request, next))
 }
 
 fn connection_id(request: &Request) -> Option<u64> {

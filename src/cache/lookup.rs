@@ -4,7 +4,7 @@
 use std::future::{Ready, ready};
 use std::sync::Arc;
 
-use futures_util::future::{Either, LocalBoxFuture};
+use futures_util::future::Either;
 use http::header::{IF_RANGE, RANGE};
 use http::{HeaderName, Method, StatusCode};
 use tokio::time::Instant;
@@ -18,7 +18,9 @@ use super::lifetime::Freshness;
 use super::request::CacheRequest;
 use super::status::{CacheStatus, Forward, ForwardKind};
 use super::store::Found;
-use crate::http::{Digest, Key, Outcome, Reason, Request, RequestClass, Stage, loops};
+use crate::http::{
+    Digest, Key, MaybeDetour, Outcome, Reason, Request, RequestClass, Stage, detour, loops,
+};
 
 /// How often a request waits for another's fetch whose answer then turns out not to fit it.
 pub(super) const MAX_WAITS: usize = 2;
@@ -63,36 +65,31 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
-    let hints = *request.hints();
-    let is_skipped = hints.class == RequestClass::Write || hints.is_spared;
-    match request.policy::<CachePolicy>().filter(|_| !is_skipped) {
-        Some(policy) if hints.follows_write => {
+/// A hit is ready at once, and allocates no future.
+type HitOr<Next> = Either<Ready<Outcome>, MaybeDetour<Next>>;
+
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
+    let is_skipped = request.class() == RequestClass::Write || request.hints().is_spared;
+    Either::Left(match request.policy::<CachePolicy>().filter(|_| !is_skipped) {
+        Some(policy) if request.hints().follows_write => {
             if request.is_shareable() {
                 request.explain(Reason::FollowsWrite);
             }
-            Box::pin(bypass(policy, Forward::past(request.reason()), request, next)).await
+            Either::Right(detour(bypass(policy, Forward::past(request.reason()), request, next)))
         }
-        Some(policy) => start(policy, request, next).await,
+        Some(policy) => start(policy, request, next),
+        // Not boxed, since every other route of a service with a cache comes this way.
         None if request.route().explains_bypass => {
-            let status = CacheStatus::Bypassed(Forward::past(request.reason()));
-            let mut response = next.send(request).await?;
-            status.add_to(&mut response);
-            Ok(response)
+            return Either::Right(explain_bypass(request, next));
         }
-        None => next.send(request).await,
-    }
+        None => Either::Right(next.pass_on(request)),
+    })
 }
 
-/// A hit is ready at once, and allocates no future.
-fn start(
-    policy: Arc<CachePolicy>,
-    request: Request,
-    next: impl Stage,
-) -> Either<Ready<Outcome>, LocalBoxFuture<'static, Outcome>> {
+fn start<N: Stage>(policy: Arc<CachePolicy>, request: Request, next: N) -> HitOr<N::Future> {
     let cache_request = match CacheRequest::of(&request) {
         Ok(cache_request) => cache_request,
-        Err(reason) => return Either::Right(Box::pin(bypass(policy, reason, request, next))),
+        Err(reason) => return Either::Right(detour(bypass(policy, reason, request, next))),
     };
     let (key, began) = (policy.own(request.key()), request.now());
     let mut lookup = CacheLookup {
@@ -107,11 +104,18 @@ fn start(
     };
     match lookup.decide(began) {
         decision if lookup.policy.is_observed => {
-            Either::Right(Box::pin(lookup.observe(decision, next)))
+            Either::Right(detour(lookup.observe(decision, next)))
         }
         CacheDecision::Hit(hit) => Either::Left(ready(lookup.answer(hit, next))),
-        decision => Either::Right(Box::pin(lookup.enforce(decision, next))),
+        decision => Either::Right(detour(lookup.enforce(decision, next))),
     }
+}
+
+async fn explain_bypass(request: Request, next: impl Stage) -> Outcome {
+    let status = CacheStatus::Bypassed(Forward::past(request.reason()));
+    let mut response = next.send(request).await?;
+    status.add_to(&mut response);
+    Ok(response)
 }
 
 async fn bypass(

@@ -25,13 +25,13 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     let policy = request.route().policy::<PeerPolicy>();
     let has_tls = policy.is_some_and(|own| own.has_tls);
     request.hints_mut().client =
         policy.map(|own| forwarded::client(request.headers(), request.peer(), &own.proxies));
     name_peer(&mut request, has_tls);
-    next.send(request).await
+    next.send(request)
 }
 
 /// Tells the app who the peer is, in a header that no caller can write.

@@ -6,16 +6,16 @@ use tower::service_fn;
 
 use super::CallScope;
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
-use crate::http::{BodyEnd, Outcome, Request, ResponseClass, Stage, timeouts};
+use crate::http::{BodyEnd, Outcome, Request, ResponseClass, Stage, detour, timeouts};
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.route().sends_context.then(|| CallScope::of(&request)).flatten() {
-        Some(call) => Box::pin(attach(call, request, next)).await,
-        None => next.send(request).await,
+        Some(call) => detour(attach(call, request, next)),
+        None => next.pass_on(request),
     }
 }
 

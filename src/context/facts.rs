@@ -17,7 +17,7 @@ use crate::http::fields::{self, CACHE_STATUS};
 use crate::http::reuse::{self, MAX_FACT_BYTES, ReuseMode};
 use crate::http::{
     Body, Fingerprint, Key, Outcome, Problem, Reason, Remedy, Request, Response, Sharing, Stage,
-    StoredResponse, Variant,
+    StoredResponse, Variant, detour,
 };
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
@@ -69,11 +69,11 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.policy::<FactPolicy>().and_then(|policy| Some((policy, CallScope::of(&request)?)))
     {
-        Some((policy, call)) => Box::pin(call.look_up(&policy, request, next)).await,
-        None => next.send(request).await,
+        Some((policy, call)) => detour(async move { call.look_up(&policy, request, next).await }),
+        None => next.pass_on(request),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::{Either, err};
 use tower::service_fn;
 
 use super::carried::Carried;
@@ -15,12 +16,15 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
-    match request.policy::<ContextPolicy>() {
-        Some(policy) => join(policy, &mut request)?,
-        None => remove_mesh_headers(request.headers_mut()),
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
+    if let Some(policy) = request.policy::<ContextPolicy>() {
+        if let Err(problem) = join(policy, &mut request) {
+            return Either::Left(err(problem));
+        }
+    } else {
+        remove_mesh_headers(request.headers_mut());
     }
-    next.send(request).await
+    Either::Right(next.send(request))
 }
 
 fn join(policy: Arc<ContextPolicy>, request: &mut Request) -> Result<(), Problem> {

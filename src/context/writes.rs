@@ -5,18 +5,18 @@ use tower::service_fn;
 use super::CallScope;
 use super::marks::ServiceId;
 use super::scope::Scope;
-use crate::http::{Outcome, Request, RequestClass, ResponseClass, Stage};
+use crate::http::{Outcome, Request, RequestClass, ResponseClass, Stage, detour};
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     let is_marked =
         request.class() == RequestClass::Write && request.route().is_of_listed_service();
     match is_marked.then(|| CallScope::of(&request)).flatten() {
-        Some(call) => Box::pin(write(call, request, next)).await,
-        None => next.send(request).await,
+        Some(call) => detour(write(call, request, next)),
+        None => next.pass_on(request),
     }
 }
 

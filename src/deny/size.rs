@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use tower::service_fn;
 
 use super::{Rule, Rules};
-use crate::http::{Body, BodyError, Outcome, Problem, Request, Stage};
+use crate::http::{Body, BodyError, Outcome, Problem, Request, Stage, detour};
 
 /// A body is held back this far and this long, so that the app sees nothing of one that is refused.
 const HOLD_BYTES: usize = 1 << 20;
@@ -33,10 +33,10 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.route().policy::<Rules>().filter(|_| request.body().is_open_ended()).cloned() {
-        Some(rules) => Box::pin(apply(rules, request, next)).await,
-        None => next.send(request).await,
+        Some(rules) => detour(apply(rules, request, next)),
+        None => next.pass_on(request),
     }
 }
 

@@ -36,7 +36,7 @@ use self::notice::NoticeFormat;
 use self::policy::EventPolicy;
 use crate::config::{self, Format};
 use crate::http::server::LongLived;
-use crate::http::{Body, Outcome, Request, Response, Stage, Tunnel, fields};
+use crate::http::{Body, Outcome, Request, Response, Stage, Tunnel, detour, fields};
 use crate::telemetry::log::Throttle;
 
 /// What all shaped streams share, whatever their route.
@@ -63,10 +63,10 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.policy::<Shaper>() {
-        Some(shaper) => Box::pin(shaper.shape(request, next)).await,
-        None => next.send(request).await,
+        Some(shaper) => detour(shaper.shape(request, next)),
+        None => next.pass_on(request),
     }
 }
 
@@ -89,7 +89,7 @@ impl Shaper {
         self.live.policy.store(Arc::clone(&self.policy));
     }
 
-    async fn shape(&self, mut request: Request, next: impl Stage) -> Outcome {
+    async fn shape(self: Arc<Self>, mut request: Request, next: impl Stage) -> Outcome {
         // Compressed messages can be neither read nor left out.
         let headers = request.headers_mut();
         fields::set(headers, SEC_WEBSOCKET_EXTENSIONS, None);

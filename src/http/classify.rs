@@ -22,7 +22,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     let is_bound = request
         .downstream()
         .is_some_and(|own| own.track_login(request.origin(), request.headers()));
@@ -34,5 +34,5 @@ async fn serve(mut request: Request, next: impl Stage) -> Outcome {
     };
     let hints = request.hints_mut();
     (hints.class, hints.is_connection_bound) = (class, is_bound);
-    next.send(request).await
+    next.send(request)
 }

@@ -20,6 +20,12 @@ pub const CLOSE: HeaderValue = HeaderValue::from_static("close");
 /// How a chunked body without trailers ends.
 pub const LAST_CHUNK: &[u8] = b"0\r\n\r\n";
 
+/// As `HeaderMap::get`, and faster for a name that `http` has no constant for, which it must hash.
+#[inline]
+pub fn find<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue> {
+    headers.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+}
+
 /// The members of a comma-separated list, over all of its lines.
 pub fn members<'a>(
     headers: &'a HeaderMap,

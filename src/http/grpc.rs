@@ -56,7 +56,8 @@ codes! {
 impl Code {
     /// The status that headers or trailers state. Clients read a bad one as `UNKNOWN`.
     pub fn stated_in(fields: &HeaderMap) -> Option<Self> {
-        let number = fields.get(STATUS)?.to_str().ok().and_then(|text| text.parse::<usize>().ok());
+        let text = super::fields::find(fields, &STATUS)?.to_str().ok();
+        let number = text.and_then(|text| text.parse::<usize>().ok());
         Some(number.and_then(|number| Self::ALL.get(number)).copied().unwrap_or(Self::Unknown))
     }
 

@@ -167,10 +167,10 @@ fn target(request: &Request) -> &str {
     request.uri().path_and_query().map_or("", PathAndQuery::as_str)
 }
 
-/// HTTP/2's Host. A service's own port stands for its name, since each sidecar may use another.
 /// Stands for the service's own port, whatever its number here. No `Host` can be this.
 const OWN_PORT: &str = "\n";
 
+/// HTTP/2's Host. A service's own port stands for its name, since each sidecar may use another.
 fn authority(request: &Request) -> &str {
     match request.uri().authority() {
         Some(_) if request.hints().names_own_port => OWN_PORT,
@@ -282,13 +282,8 @@ impl Hash for Digest {
 }
 
 /// Parts with their lengths, so that no two lists of parts give the same bytes.
-struct Input(Vec<u8>);
-
-impl Default for Input {
-    fn default() -> Self {
-        Self(Vec::with_capacity(256))
-    }
-}
+#[derive(Default)]
+struct Input(SmallVec<[u8; 256]>);
 
 impl Input {
     fn push(&mut self, part: &[u8]) {

@@ -3,6 +3,7 @@
 //! A header on every call would show to every upstream. But a loop holds one more connection with
 //! each lap, so it is enough to mark a call that needs a new one when many are already busy.
 
+use futures_util::future::{Either, err};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tower::service_fn;
 
@@ -22,18 +23,16 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     if is_marked(request.headers()) && fields::lists(request.headers(), &MARK, &THIS_SIDECAR) {
-        return Err(Problem::new(
-            ProxyError::Loop,
-            "the call came back to the sidecar that sent it",
-        ));
+        let detail = "the call came back to the sidecar that sent it";
+        return Either::Left(err(Problem::new(ProxyError::Loop, detail)));
     }
-    next.send(request).await
+    Either::Right(next.send(request))
 }
 
 pub fn is_marked(headers: &HeaderMap) -> bool {
-    headers.contains_key(MARK)
+    fields::find(headers, &MARK).is_some()
 }
 
 pub fn unmark(headers: &mut HeaderMap) {

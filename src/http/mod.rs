@@ -51,7 +51,7 @@ pub use reason::{Reason, Splitter};
 pub use request::{Content, Request};
 pub use route::{Direction, OwnService, Route, RouteTable};
 pub use span::{MAX_LINKS, Remedy, SpanHandle};
-pub use stage::Stage;
+pub use stage::{MaybeDetour, Stage, detour};
 pub use stored::StoredResponse;
 
 pub type Response = http::Response<Body>;

@@ -1,7 +1,10 @@
 //! The route that a request is on, and the policies that its stages find there.
 
 use std::any::{Any, TypeId};
+use std::hash::BuildHasher;
 use std::sync::Arc;
+
+use foldhash::fast::FixedState;
 
 use super::{Request, Sharing, target};
 use crate::config::Mode;
@@ -41,7 +44,17 @@ pub struct Route {
 /// The settings and state of each stage that is on for a route, found by their type. This lets a
 /// request carry them without knowing the features. A route has few, so a list is faster than a map.
 #[derive(Default)]
-pub struct Policies(Vec<(TypeId, Box<dyn Any + Send + Sync>)>);
+pub struct Policies {
+    /// A Bloom filter of the list, since most stages look for a policy that is not there.
+    filter: u64,
+    list: Vec<(TypeId, Box<dyn Any + Send + Sync>)>,
+}
+
+/// The compiler works it out.
+#[inline]
+fn filter_bit<T: Any>() -> u64 {
+    1 << (FixedState::default().hash_one(TypeId::of::<T>()) % 64)
+}
 
 /// A service's routes, in the config's order.
 #[derive(Clone)]
@@ -66,11 +79,17 @@ impl Direction {
 impl Route {
     /// Turns a stage on, unless `policy` is `None`.
     pub fn attach<T: Any + Send + Sync>(&mut self, policy: Option<Arc<T>>) {
-        self.policies.0.extend(policy.map(|own| (TypeId::of::<T>(), Box::new(own) as _)));
+        if let Some(policy) = policy {
+            self.policies.filter |= filter_bit::<T>();
+            self.policies.list.push((TypeId::of::<T>(), Box::new(policy)));
+        }
     }
 
     pub fn policy<T: Any>(&self) -> Option<&Arc<T>> {
-        let (_, policy) = self.policies.0.iter().find(|(kind, _)| *kind == TypeId::of::<T>())?;
+        if self.policies.filter & filter_bit::<T>() == 0 {
+            return None;
+        }
+        let (_, policy) = self.policies.list.iter().find(|(kind, _)| *kind == TypeId::of::<T>())?;
         policy.downcast_ref()
     }
 

@@ -1,8 +1,12 @@
 //! What a pipeline is made of.
 
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_util::future::{Either, LocalBoxFuture};
 use tower::Service;
 
-use super::{Problem, Request, Response};
+use super::{Outcome, Problem, Request, Response};
 
 /// One stage of a pipeline, together with all the stages below it.
 ///
@@ -12,6 +16,31 @@ pub trait Stage: Service<Request, Response = Response, Error = Problem> + Copy +
     /// Calls it without `poll_ready`, since a stage with no state has no capacity to wait for.
     fn send(mut self, request: Request) -> Self::Future {
         self.call(request)
+    }
+
+    /// As `send`, from a stage that takes a `detour` with other requests.
+    fn pass_on(self, request: Request) -> MaybeDetour<Self::Future> {
+        Either::Right(self.send(request))
+    }
+}
+
+/// The future of a stage that is off for most requests. It costs those less than an `async fn`
+/// would, which keeps a state and copies the outcome on its way up.
+pub type MaybeDetour<Next> = Either<Detour, Next>;
+
+/// A stage's own work, boxed. It is a struct to hide the box's lifetime: with a lifetime in a
+/// pipeline's type, the compiler's time doubles with each stage.
+pub struct Detour(LocalBoxFuture<'static, Outcome>);
+
+pub fn detour<Next>(work: impl Future<Output = Outcome> + 'static) -> MaybeDetour<Next> {
+    Either::Left(Detour(Box::pin(work)))
+}
+
+impl Future for Detour {
+    type Output = Outcome;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
+        self.0.as_mut().poll(cx)
     }
 }
 

@@ -39,11 +39,11 @@ pub fn deduct(headers: &mut HeaderMap, spent: Duration) {
 }
 
 fn own_timeout(headers: &HeaderMap) -> Option<Duration> {
-    number(headers.get(NEARSIDE_DEADLINE)?.as_bytes()).map(Duration::from_millis)
+    number(fields::find(headers, &NEARSIDE_DEADLINE)?.as_bytes()).map(Duration::from_millis)
 }
 
 fn grpc_timeout(headers: &HeaderMap) -> Option<Duration> {
-    let (unit, count) = headers.get(GRPC_TIMEOUT)?.as_bytes().split_last()?;
+    let (unit, count) = fields::find(headers, &GRPC_TIMEOUT)?.as_bytes().split_last()?;
     let in_unit = match unit {
         b'H' => Duration::from_hours,
         b'M' => Duration::from_mins,

@@ -10,17 +10,19 @@ use super::ReadPolicy;
 use super::held::{HeldBody, HeldEnd};
 use crate::http::grpc::{Code, GrpcMessage};
 use crate::http::reuse::Unshareable;
-use crate::http::{Content, Dialect, Outcome, Reason, Request, Response, Stage, folded, graphql};
+use crate::http::{
+    Content, Dialect, Outcome, Reason, Request, Response, Stage, detour, folded, graphql,
+};
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     let is_keyed = matches!(request.content(), Content::Keyed(_));
     match is_keyed.then(|| request.policy::<ReadPolicy>()).flatten() {
-        Some(policy) => Box::pin(policy.inspect(request, next)).await,
-        None => next.send(request).await,
+        Some(policy) => detour(policy.inspect(request, next)),
+        None => next.pass_on(request),
     }
 }
 

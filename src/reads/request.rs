@@ -11,18 +11,18 @@ use super::held::HeldBody;
 use crate::http::graphql::{self, GraphqlOperation};
 use crate::http::grpc::{self, GrpcMessage};
 use crate::http::{
-    Content, Digest, Direction, Outcome, OwnService, Reason, Request, RequestClass, Stage, folded,
-    reuse,
+    Content, Digest, Direction, Outcome, OwnService, Reason, Request, RequestClass, Stage, detour,
+    folded, reuse,
 };
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match policy_for(&request) {
-        Some(policy) => Box::pin(policy.send(request, next)).await,
-        None => next.send(request).await,
+        Some(policy) => detour(policy.send(request, next)),
+        None => next.pass_on(request),
     }
 }
 

@@ -18,7 +18,7 @@ use tower::service_fn;
 use self::gate::{Gate, Ticket, Verdict};
 use self::kind::Kind;
 use crate::config;
-use crate::http::{Outcome, Problem, Request, ResponseClass, Stage, fields};
+use crate::http::{Outcome, Problem, Request, ResponseClass, Stage, detour, fields};
 use crate::route::PathReadings;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
@@ -51,10 +51,10 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.policy::<Shedder>() {
-        Some(shedder) => Box::pin(shedder.pass(request, next)).await,
-        None => next.send(request).await,
+        Some(shedder) => detour(shedder.pass(request, next)),
+        None => next.pass_on(request),
     }
 }
 
@@ -75,7 +75,7 @@ impl Shedder {
     }
 
     /// A request counts until its response begins, so an open stream never does.
-    async fn pass(&self, mut request: Request, next: impl Stage) -> Outcome {
+    async fn pass(self: Arc<Self>, mut request: Request, next: impl Stage) -> Outcome {
         let path = PathReadings::of(request.method(), request.uri().path());
         let probe = kind::is_probe(&request).then(|| self.probes.try_acquire().ok()).flatten();
         if probe.is_some() || path.is_surely(&self.config.except) {

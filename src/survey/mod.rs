@@ -28,7 +28,7 @@ use self::shapes::Shapes;
 use self::steps::Steps;
 use self::view::{Forwarding, View};
 use crate::config::{self, Config, Mode, Service};
-use crate::http::{CallerNames, Outcome, Request, Stage};
+use crate::http::{CallerNames, Outcome, Request, Stage, detour};
 
 pub struct SurveyPolicy {
     survey: Arc<Survey>,
@@ -64,10 +64,10 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.route().policy::<SurveyPolicy>().and_then(|policy| policy.admit(&request)) {
-        Some(survey) => Box::pin(WatchedCall::send(survey, request, next)).await,
-        None => next.send(request).await,
+        Some(survey) => detour(WatchedCall::send(survey, request, next)),
+        None => next.pass_on(request),
     }
 }
 

@@ -9,11 +9,11 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     if let Some(calls) =
         request.route().policy::<TelemetryPolicy>().and_then(|own| own.calls.as_ref())
     {
         calls.count_sent();
     }
-    next.send(request).await
+    next.send(request)
 }

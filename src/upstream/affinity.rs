@@ -11,10 +11,10 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     request.hints_mut().affinity =
         request.route().policy::<HashBy>().and_then(|by| hash(by, &request));
-    next.send(request).await
+    next.send(request)
 }
 
 /// `None` for a request that lacks the value, which is then balanced by latency.

@@ -13,7 +13,9 @@ use super::backend::Backend;
 use super::replay::ReplayableRequest;
 use super::timeout;
 use crate::config;
-use crate::http::{Outcome, ProxyError, Request, RequestClass, ResponseClass, Stage, timeouts};
+use crate::http::{
+    Outcome, ProxyError, Request, RequestClass, ResponseClass, Stage, detour, timeouts,
+};
 use crate::telemetry::{Counter, METRICS};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -65,15 +67,15 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.policy::<RetryPolicy>() {
-        Some(policy) => Box::pin(policy.send(request, next)).await,
-        None => next.send(request).await,
+        Some(policy) => detour(policy.send(request, next)),
+        None => next.pass_on(request),
     }
 }
 
 impl RetryPolicy {
-    async fn send(&self, mut request: Request, next: impl Stage) -> Outcome {
+    async fn send(self: Arc<Self>, mut request: Request, next: impl Stage) -> Outcome {
         self.budget.change(self.config.budget.0.into());
         if !may_repeat(&request) {
             return next.send(request).await;

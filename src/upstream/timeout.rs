@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use tower::service_fn;
 
 use crate::config::HumanDuration;
-use crate::http::{BodyWatcher, Outcome, Problem, ProxyError, Request, Stage};
+use crate::http::{BodyWatcher, Outcome, Problem, ProxyError, Request, Stage, detour};
 
 /// A route's or a port's `timeout`. It covers all tries together.
 pub struct TimeoutPolicy(pub Duration);
@@ -18,10 +18,10 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match request.route().policy::<TimeoutPolicy>().map(|own| own.0) {
-        Some(limit) => Box::pin(within(limit, request, next)).await,
-        None => next.send(request).await,
+        Some(limit) => detour(within(limit, request, next)),
+        None => next.pass_on(request),
     }
 }
 

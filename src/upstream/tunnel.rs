@@ -11,7 +11,9 @@ use super::failure;
 use super::health::HealthSample;
 use super::pool::Pools;
 use super::send::MAX_ENDPOINTS_TRIED;
-use crate::http::{Body, Destination, Outcome, Problem, Reason, Request, Response, Route, Stage};
+use crate::http::{
+    Body, Destination, Outcome, Problem, Reason, Request, Response, Route, Stage, detour,
+};
 use crate::net::Stream;
 use crate::net::tls::Alpn;
 use crate::route::Address;
@@ -22,13 +24,13 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     if request.method() == Method::CONNECT {
         request.explain(Reason::Tunnel);
         let counted = telemetry::unsaved::layer(telemetry::sent::layer(service_fn(open)));
-        Box::pin(counted.send(request)).await
+        detour(counted.send(request))
     } else {
-        next.send(request).await
+        next.pass_on(request)
     }
 }
 

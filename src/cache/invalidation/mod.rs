@@ -19,7 +19,7 @@ use super::{Cache, CachePolicy};
 use crate::config::RouteCache;
 use crate::http::{
     Body, Key, Outcome, OwnService, Problem, Request, RequestClass, Response, ResponseClass, Route,
-    Stage, target,
+    Stage, detour, target,
 };
 use crate::route::{Extent, Pattern};
 
@@ -59,10 +59,10 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     match PendingWrite::of(&request) {
-        Some(pending) => Box::pin(write(pending, request, next)).await,
-        None => next.send(request).await,
+        Some(pending) => detour(write(pending, request, next)),
+        None => next.pass_on(request),
     }
 }
 
