@@ -27,6 +27,10 @@ pub fn start<P: Router>(opened: Opened<P>, workers: &Arc<Workers>) {
             let room =
                 if P::DIRECTION == Direction::Outbound { FileHeadroom::Enough } else { room };
             accepted.inc();
+            // At once: waiting for a worker, a flood would hold the files that the pod itself needs.
+            if room == FileHeadroom::ForThePodItself {
+                return PortConnection::new(&listener, peer.ip()).reset(Stream::tcp(socket));
+            }
             let caller = NewConnection {
                 listener,
                 peer: peer.ip(),
@@ -94,7 +98,7 @@ impl<P: Router> NewConnection<P> {
             if whole.room == FileHeadroom::Enough {
                 whole.guard.run(port.serve(stream, &whole.guard)).await;
             } else {
-                whole.guard.run(Box::pin(port.turn_away(stream, whole.room))).await;
+                whole.guard.run(Box::pin(port.turn_away(stream))).await;
             }
         });
     }

@@ -21,7 +21,7 @@ use crate::http::{
     Tunnel, fields,
 };
 use crate::net::tls::Acceptor;
-use crate::net::{DrainPhase, FileHeadroom, Guard, Stream, tunnel};
+use crate::net::{DrainPhase, Guard, Stream, tunnel};
 use crate::telemetry::{self, RouteMeter};
 use crate::upstream::PeerStatus;
 use crate::upstream::tunnel::connect;
@@ -66,18 +66,23 @@ impl<P: Router> PortConnection<P> {
     }
 
     /// Refuses the connection, because file descriptors are running out.
-    pub async fn turn_away(self, mut stream: Stream, room: FileHeadroom) {
+    pub async fn turn_away(self, stream: Stream) {
         let settings = self.listener.settings.load_full();
-        self.count(|meter| meter.count_error(ProxyError::ConnectionLimit));
         let original_dst = settings.original_dst(|| stream.ends()).await;
         let protocol = original_dst.map_or(Some(settings.protocol()), |to| to.info.protocol);
-        if room == FileHeadroom::ForARefusal && protocol == Some(Protocol::Http) {
-            let problem =
-                Problem::new(ProxyError::ConnectionLimit, "the server has too many connections");
-            server::turn_away_unheard(stream, &problem.with(&[("Retry-After", "1")])).await;
-        } else {
-            stream.reset_on_drop(true);
+        if protocol != Some(Protocol::Http) {
+            return self.reset(stream);
         }
+        self.count(|meter| meter.count_error(ProxyError::ConnectionLimit));
+        let problem =
+            Problem::new(ProxyError::ConnectionLimit, "the server has too many connections");
+        server::turn_away_unheard(stream, &problem.with(&[("Retry-After", "1")])).await;
+    }
+
+    /// As `turn_away`, without a word.
+    pub fn reset(self, mut stream: Stream) {
+        self.count(|meter| meter.count_error(ProxyError::ConnectionLimit));
+        stream.reset_on_drop(true);
     }
 
     /// Returns the stream if it carries HTTP. Otherwise handles the connection to its end.

@@ -208,6 +208,7 @@ async fn a_flood_of_connections_never_takes_the_files_that_open_ones_need() {
     .await;
     early.send("Host: app\r\n\r\n").await;
     assert_eq!(early.message().await.status(), 200);
+    assert!(sidecar.logged("cannot accept").is_empty(), "the flood reached the pod's own files");
 
     drop(flood);
     eventually("recovery", async || is_served(&sidecar).await).await;
