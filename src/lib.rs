@@ -38,6 +38,8 @@ mod http;
 
 mod net;
 
+mod memory;
+
 mod config;
 
 mod route;

@@ -3,7 +3,7 @@
 type Check = fn(&[u8]);
 
 /// Each has a fuzz target, and a directory in `fuzz/seeds`, of its name.
-pub const ALL: [(&str, Check); 12] = [
+pub const ALL: [(&str, Check); 13] = [
     ("bulk_answer", crate::batch::properties::bulk_answer),
     ("cache_control", crate::http::properties::cache_control),
     ("config", crate::config::properties::config),
@@ -16,6 +16,7 @@ pub const ALL: [(&str, Check); 12] = [
     ("trace_headers", crate::context::properties::trace_headers),
     ("websocket", crate::events::properties::websocket),
     ("http1_framing", crate::http::server::properties::http1_framing),
+    ("http1_response", crate::upstream::properties::http1_response),
 ];
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use tower::service_fn;
 
 use crate::config::{self, Config, Variables};
 use crate::context::{self, Context};
-use crate::http::header_case::CaseRecorder;
+use crate::http::header_case::HeaderCase;
 use crate::http::{Body, Caller, Destination, Direction, Request, Response, Route, Stage};
 use crate::limit::{self, Limits};
 use crate::telemetry::{self, RouteMeter};
@@ -19,22 +19,20 @@ use crate::telemetry::{self, RouteMeter};
 /// A name, and one run of what it names.
 pub type Benchmark = (&'static str, Box<dyn FnMut()>);
 
-const HEAD: &str =
-    "HTTP/1.1 200 OK\r\nServer: app\r\nContent-Type: application/json\r\nETag: \"1\"\r\n\r\n";
+const LINES: &str = "Host: customers\r\nX-Customer-ID: acme\r\n";
 
 pub fn all() -> Result<Vec<Benchmark>, Box<dyn Error>> {
     let request = Rc::new(typical_request()?);
     let pattern: crate::route::Pattern = "GET /customers/{id}".parse()?;
-    let (mut notes, written) = (CaseRecorder::default(), HEAD.to_ascii_lowercase().into_bytes());
+    let spelling = HeaderCase::of_lines(LINES.into());
     let app = service_fn(|_| async { Ok(Response::default()) });
     Ok(vec![
         of_step("route", &request, move |request| {
             black_box(pattern.matches(request.method(), request.uri().path()));
         }),
         of_step("key", &request, |request| _ = black_box(request.key())),
-        of_step("spelling", &request, move |_| {
-            notes.note_head(black_box(HEAD.as_bytes()));
-            notes.take().apply_to_head(black_box(&mut written.clone()));
+        of_step("spelling", &request, move |request| {
+            spelling.write(&mut Vec::with_capacity(128), black_box(request.headers()));
         }),
         // Each stage's time includes this one's, which is that of copying the request.
         of_stage("no stage", &request, app),

@@ -25,6 +25,7 @@ use crate::config;
 use crate::http::{
     Digest, Key, MAX_LINKS, Outcome, Reason, Remedy, Request, SpanHandle, Stage, detour,
 };
+use crate::memory::{self, OptionalWork};
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
 /// Lookups of further audiences go singly.
@@ -101,6 +102,10 @@ fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome
         if request.is_shareable() {
             request.explain(Reason::FollowsWrite);
         }
+        return next.pass_on(request);
+    }
+    if !memory::has_room_for(OptionalWork::Batch) {
+        request.explain(Reason::Unmerged);
         return next.pass_on(request);
     }
     detour(batcher.look_up(request, next))

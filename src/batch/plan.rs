@@ -96,7 +96,7 @@ impl BatchPlan {
         };
         let message = GrpcMessage::decoded(&body, request.headers());
         let id = message.and_then(|message| grpc::id_of(numbers, &message));
-        *request.body_mut() = Body::resumed([Frame::data(body.into())].into(), Body::Empty);
+        *request.body_mut() = Body::resumed([Frame::data(body)].into(), Body::Empty);
         // From here on, its key is that of all lookups which differ only in their ids.
         let without_id = Digest::of_content(request, b"");
         request.set_content(Content::Keyed(without_id));

@@ -47,7 +47,7 @@ pub fn from(
         *response.status_mut() = status;
         fields::set(response.headers_mut(), CONTENT_RANGE, range.try_into().ok());
         response.headers_mut().insert(CONTENT_LENGTH, part.len().into());
-        *response.body_mut() = Body::Whole(stored.body.slice(part));
+        *response.body_mut() = Body::Whole(stored.lend_body().slice(part));
     }
     response
 }

@@ -24,6 +24,7 @@ use crate::http::{
     Body, BodyError, Content, Digest, Key, Problem, Reason, Request, Response, Stage, fields,
     timeouts,
 };
+use crate::memory::{self, HeldBytes, OptionalWork};
 
 /// A body that takes longer streams to its first caller while it is collected.
 const HOLD_CALLER: Duration = Duration::from_millis(50);
@@ -50,6 +51,8 @@ enum Collected {
     Whole,
     /// Too large, or it has trailers: the frame that showed it.
     Unfit(Frame<Bytes>),
+    /// In the budget.
+    NoRoom,
     Broken(BodyError),
     Unwanted,
 }
@@ -164,7 +167,7 @@ impl Fetch {
         reuse: Reuse,
     ) {
         let (head, mut body) = response.into_parts();
-        let mut collected = Vec::new();
+        let mut collected = HeldBytes::default();
         match self.collect(&mut caller, &head, &mut body, &mut collected).await {
             Collected::Unwanted => {}
             Collected::Broken(error) => {
@@ -177,6 +180,14 @@ impl Fetch {
                 self.give_up_sharing(head.status, reason);
                 caller.start_streaming(&head, &collected);
                 caller.feed(Ok(frame));
+                caller.hand_over(body);
+            }
+            Collected::NoRoom => {
+                self.give_up_sharing(head.status, Reason::Evicted);
+                if collected.is_empty() && !caller.is_streaming() {
+                    return caller.deliver(Delivery::Own(Ok(Response::from_parts(head, body))));
+                }
+                caller.start_streaming(&head, &collected);
                 caller.hand_over(body);
             }
             Collected::Whole => {
@@ -192,12 +203,15 @@ impl Fetch {
         caller: &mut FirstCaller,
         head: &Parts,
         body: &mut Body,
-        collected: &mut Vec<u8>,
+        collected: &mut HeldBytes,
     ) -> Collected {
         let received = Instant::now();
         let may_be_endless = body.size_hint().exact().is_none();
         let hold_waiters = if may_be_endless { HOLD_WAITERS } else { JOIN_WINDOW };
         loop {
+            if !collected.try_reserve(body.bytes_to_come(), OptionalWork::Store) {
+                return Collected::NoRoom;
+            }
             let frame = tokio::select! {
                 biased;
                 frame = body.frame() => frame,
@@ -222,10 +236,9 @@ impl Fetch {
             {
                 return Collected::Unfit(Frame::data(piece));
             }
-            // Copied, since a small piece keeps the whole of a connection's buffer alive.
-            collected.extend_from_slice(&piece);
+            collected.extend(&piece);
             if caller.is_streaming() {
-                caller.feed(Ok(Frame::data(Bytes::copy_from_slice(&piece))));
+                caller.feed(Ok(Frame::data(memory::reserved(piece.to_vec()))));
             }
         }
     }
@@ -283,8 +296,11 @@ impl Fetch {
     }
 
     pub fn give_up_sharing(&mut self, status: StatusCode, reason: Reason) {
+        // A want of room says nothing about the next answer.
+        if reason != Reason::Evicted {
+            self.mark_unshareable(status);
+        }
         self.policy.cache.history.note(self.slot, AnswerFate::Dropped(reason));
-        self.mark_unshareable(status);
         self.retire_found(status);
         self.finish(FetchOutcome::Unshareable);
     }

@@ -14,6 +14,7 @@ use super::entry::Entry;
 use super::request::CacheRequest;
 use super::status::Fetched;
 use crate::http::{Body, BodyError, Outcome, Problem, Response};
+use crate::memory;
 
 const MAX_UNREAD_PIECES: usize = 1024;
 
@@ -83,7 +84,7 @@ impl FirstCaller {
         };
         waiting.deliver(Delivery::Own(Ok(response)));
         if !so_far.is_empty() {
-            self.feed(Ok(Frame::data(Bytes::copy_from_slice(so_far))));
+            self.feed(Ok(Frame::data(memory::reserved(so_far.to_vec()))));
         }
     }
 

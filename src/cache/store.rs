@@ -101,6 +101,10 @@ impl Store {
 
     pub fn insert(&self, key: Digest, request: &HeaderMap, entry: &Arc<Entry>) {
         let (Variant { names, values }, slot) = (&entry.variant, Slot::Entry(Arc::clone(entry)));
+        // moka evicts only after dozens of writes, whatever their size.
+        if entry.stored.size() as u64 > self.0.policy().max_capacity().unwrap_or(0) / 1024 {
+            self.0.run_pending_tasks();
+        }
         if names.is_empty() {
             return self.0.insert(key, slot);
         }
@@ -163,7 +167,9 @@ impl Slot {
         SLOT_OVERHEAD
             + match self {
                 Self::Entry(entry) => {
-                    entry.stored.size() + entry.source.target.len() + of_names(&entry.variant.names)
+                    mimalloc::good_size(entry.stored.size())
+                        + entry.source.target.len()
+                        + of_names(&entry.variant.names)
                 }
                 Self::Varies { names, .. } => of_names(names),
                 Self::Empty { .. } => 0,

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::future::{Either, err};
 use tower::service_fn;
 
 use super::carried::Carried;
@@ -17,14 +16,13 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
-    if let Some(policy) = request.policy::<ContextPolicy>() {
-        if let Err(problem) = join(policy, &mut request) {
-            return Either::Left(err(problem));
-        }
+    let verdict = if let Some(policy) = request.policy::<ContextPolicy>() {
+        join(policy, &mut request)
     } else {
         remove_mesh_headers(request.headers_mut());
-    }
-    Either::Right(next.send(request))
+        Ok(())
+    };
+    next.send_if(verdict, request)
 }
 
 fn join(policy: Arc<ContextPolicy>, request: &mut Request) -> Result<(), Problem> {

@@ -24,11 +24,9 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
-    if let Some(rules) = request.route().policy::<Rules>() {
-        rules.judge(&request)?;
-    }
-    next.send(request).await
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
+    let verdict = request.route().policy::<Rules>().map_or(Ok(()), |rules| rules.judge(&request));
+    next.send_if(verdict, request)
 }
 
 impl Rules {

@@ -11,18 +11,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::Frame;
 use http_body_util::BodyExt;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 use tower::service_fn;
 
 use super::{Rule, Rules};
 use crate::http::{Body, BodyError, Outcome, Problem, Request, Stage, detour};
+use crate::memory::{HeldBytes, OptionalWork};
 
 /// A body is held back this far and this long, so that the app sees nothing of one that is refused.
 const HOLD_BYTES: usize = 1 << 20;
 const HOLD_FOR: Duration = Duration::from_secs(2);
-/// The bytes that all held bodies together may take.
-static ROOM: Semaphore = Semaphore::const_new(32 << 20);
 
 struct SizeCap<'a> {
     rule: &'a Rule,
@@ -58,16 +56,13 @@ impl SizeCap<'_> {
     /// What cannot be held goes on, and is cut off at the cap: the app never gets it whole.
     async fn enforce(self, mut request: Request, next: impl Stage) -> Outcome {
         // A gRPC stream may wait for an answer before it says more.
-        let may_hold = !request.is_grpc();
-        let room = if may_hold { self.hold(request.body_mut()).await? } else { None };
+        if !request.is_grpc() {
+            self.hold(request.body_mut()).await?;
+        }
         let is_exceeded = Rc::new(Cell::new(false));
         let body = std::mem::take(request.body_mut());
-        *request.body_mut() = Body::wrap(Capped {
-            body,
-            left: self.bytes,
-            is_exceeded: Rc::clone(&is_exceeded),
-            _room: room,
-        });
+        *request.body_mut() =
+            Body::wrap(Capped { body, left: self.bytes, is_exceeded: Rc::clone(&is_exceeded) });
         let outcome = next.send(request).await;
         if is_exceeded.get() { Err(self.rule.refuse()) } else { outcome }
     }
@@ -84,32 +79,26 @@ impl SizeCap<'_> {
         }));
     }
 
-    async fn hold(&self, body: &mut Body) -> Result<Option<SemaphorePermit<'static>>, Problem> {
+    async fn hold(&self, body: &mut Body) -> Result<(), Problem> {
         let until = Instant::now() + HOLD_FOR;
-        let (mut held, mut trailers) = (Vec::new(), None);
-        let mut room = ROOM.try_acquire_many(0).ok();
-        while let (Some(taken), None, ..=HOLD_BYTES) = (&mut room, &trailers, held.len()) {
+        let (mut held, mut trailers) = (HeldBytes::default(), None);
+        while trailers.is_none()
+            && held.len() <= HOLD_BYTES
+            && held.try_reserve(0, OptionalWork::Hold)
+        {
             let Ok(Some(frame)) = timeout_at(until, body.frame()).await else { break };
             match frame.map_err(|_| Problem::bad_body())?.into_data() {
                 Ok(piece) if held.len() + piece.len() > self.bytes => {
                     return Err(self.rule.refuse());
                 }
-                Ok(piece) => {
-                    held.extend_from_slice(&piece);
-                    let Ok(more) =
-                        ROOM.try_acquire_many(piece.len().try_into().unwrap_or(u32::MAX))
-                    else {
-                        break;
-                    };
-                    taken.merge(more);
-                }
+                Ok(piece) => held.extend(&piece),
                 Err(other) => trailers = Some(other),
             }
         }
-        let data = (!held.is_empty()).then(|| Frame::data(held.into()));
+        let data = (!held.is_empty()).then(|| Frame::data(held.freeze()));
         let frames: VecDeque<_> = data.into_iter().chain(trailers).collect();
         *body = Body::resumed(frames, std::mem::take(body));
-        Ok(room)
+        Ok(())
     }
 }
 
@@ -117,7 +106,6 @@ struct Capped {
     body: Body,
     left: usize,
     is_exceeded: Rc<Cell<bool>>,
-    _room: Option<SemaphorePermit<'static>>,
 }
 
 impl http_body::Body for Capped {

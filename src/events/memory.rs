@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::memory::{BUDGET, Pressure, Reservation, SMALL_BYTES};
 use crate::telemetry::METRICS;
 
 #[derive(Default)]
@@ -16,7 +17,7 @@ pub struct Memory {
 /// One stream's part of it.
 pub struct MemoryShare {
     memory: Arc<Memory>,
-    bytes: usize,
+    reservation: Reservation,
 }
 
 impl Memory {
@@ -31,11 +32,12 @@ impl Memory {
 
 impl MemoryShare {
     pub fn of(memory: &Arc<Memory>) -> Self {
-        Self { memory: Arc::clone(memory), bytes: 0 }
+        Self { memory: Arc::clone(memory), reservation: Reservation::default() }
     }
 
     pub fn set(&mut self, bytes: usize) {
-        let before = std::mem::replace(&mut self.bytes, bytes);
+        let before = self.reservation.bytes();
+        self.reservation.resize(bytes);
         if before != bytes {
             self.memory.used.fetch_add(bytes.wrapping_sub(before), Relaxed);
             let change = usize::from(bytes > 0).wrapping_sub(usize::from(before > 0));
@@ -51,13 +53,16 @@ impl MemoryShare {
     /// The most that this stream's ordinary events may take. The last quarter is reserved for
     /// streams within an equal share, so that floods leave room for quiet streams.
     pub fn fair(&self) -> usize {
+        if BUDGET.is_under(Pressure::High) {
+            return SMALL_BYTES.min(self.most());
+        }
         let usual = self.memory.max.load(Relaxed) / 4 * 3;
         let equal_part = usual / self.memory.holders.load(Relaxed).max(1);
         usual.saturating_sub(self.of_others()).max(equal_part).min(self.most())
     }
 
     fn of_others(&self) -> usize {
-        self.memory.used.load(Relaxed).saturating_sub(self.bytes)
+        self.memory.used.load(Relaxed).saturating_sub(self.reservation.bytes())
     }
 }
 

@@ -76,7 +76,7 @@ impl Relay {
             flow,
             client,
             app,
-            upward: Pump::new(),
+            upward: Pump::default(),
             frames: frames::FrameReader::default(),
             packets: socketio::PacketReader::default(),
             app_end: None,

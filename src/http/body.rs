@@ -15,6 +15,7 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Problem, StoredResponse};
+use crate::memory::{HeldBytes, OptionalWork};
 use crate::net::{Stream, tunnel};
 
 pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
@@ -76,34 +77,42 @@ impl Body {
         http_body::Body::is_end_stream(self)
     }
 
+    /// At least so many.
+    pub fn bytes_to_come(&self) -> usize {
+        http_body::Body::size_hint(self).lower().try_into().unwrap_or(usize::MAX)
+    }
+
     /// `rest`, after frames that were already taken from it.
     pub fn resumed(taken: VecDeque<Frame<Bytes>>, rest: Self) -> Self {
         Self::wrap(Resumed { taken, rest })
     }
 
-    /// Takes the whole body, or leaves it as it was if it is too large, too slow or has trailers.
+    /// Takes the whole body, or leaves it as it was if it is too large, too slow, has trailers, or
+    /// the budget has no room for it.
     pub async fn read_ahead(
         &mut self,
         max_bytes: usize,
         until: Instant,
-    ) -> Result<Option<Vec<u8>>, Problem> {
-        if http_body::Body::size_hint(self).lower() > max_bytes as u64 {
+    ) -> Result<Option<Bytes>, Problem> {
+        if self.bytes_to_come() > max_bytes {
             return Ok(None);
         }
-        // Copied, since a small piece keeps the whole of a connection's buffer alive.
-        let (mut taken, mut trailers) = (Vec::new(), None);
-        while taken.len() <= max_bytes && trailers.is_none() {
+        let (mut taken, mut trailers) = (HeldBytes::default(), None);
+        while taken.len() <= max_bytes
+            && trailers.is_none()
+            && taken.try_reserve(self.bytes_to_come(), OptionalWork::Store)
+        {
             match timeout_at(until, self.frame()).await {
-                Ok(None) => return Ok(Some(taken)),
+                Ok(None) => return Ok(Some(taken.freeze())),
                 Ok(Some(Ok(frame))) => match frame.into_data() {
-                    Ok(piece) => taken.extend_from_slice(&piece),
+                    Ok(piece) => taken.extend(&piece),
                     Err(other) => trailers = Some(other),
                 },
                 Ok(Some(Err(_))) => return Err(Problem::broken_off()),
                 Err(_) => break,
             }
         }
-        let frames = [Frame::data(taken.into())].into_iter().chain(trailers);
+        let frames = [Frame::data(taken.freeze())].into_iter().chain(trailers);
         *self = Self::resumed(frames.collect(), std::mem::take(self));
         Ok(None)
     }
@@ -132,7 +141,7 @@ impl http_body::Body for Body {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
             Self::Stored(stored) => {
-                *self = Self::Whole(stored.body.clone());
+                *self = Self::Whole(stored.lend_body());
                 self.poll_frame(cx)
             }
             Self::Incoming(body) => Pin::new(body).poll_frame(cx).map_err(Self::error),

@@ -7,7 +7,20 @@ use super::{Problem, ProxyError, h2_cause};
 use crate::net::DialError;
 use crate::net::tls::TlsFailure;
 
-const OTHER_VERSION: &str = "the upstream did not answer in the caller's version of HTTP";
+impl Problem {
+    pub fn other_version() -> Self {
+        let detail = "the upstream did not answer in the caller's version of HTTP";
+        Self::new(ProxyError::Protocol, detail)
+    }
+
+    pub fn closed_early() -> Self {
+        Self::new(ProxyError::Terminated, "the upstream closed the connection before it answered")
+    }
+
+    pub fn response_head_too_large() -> Self {
+        Self::new(ProxyError::HeadTooLarge, "the upstream's response headers are too large")
+    }
+}
 
 impl From<&DialError> for Problem {
     fn from(error: &DialError) -> Self {
@@ -55,20 +68,14 @@ impl From<&hyper::Error> for Problem {
             return of_http2(cause);
         }
         if error.is_parse_too_large() {
-            return Self::new(
-                ProxyError::HeadTooLarge,
-                "the upstream's response headers are too large",
-            );
+            return Self::response_head_too_large();
         }
         if !error.is_parse() {
-            return Self::new(
-                ProxyError::Terminated,
-                "the upstream closed the connection before it answered",
-            );
+            return Self::closed_early();
         }
         // hyper's text names the part that is invalid, and quotes nothing of the response.
         match error.to_string() {
-            cause if cause.contains("version") => Self::new(ProxyError::Protocol, OTHER_VERSION),
+            cause if cause.contains("version") => Self::other_version(),
             cause => Self::new(
                 ProxyError::Protocol,
                 format!("the upstream's response is malformed: {cause}"),
@@ -93,6 +100,6 @@ fn of_http2(error: &h2::Error) -> Problem {
             let detail = "the upstream's response is malformed: invalid HTTP/2 headers";
             Problem::new(ProxyError::Protocol, detail).with_grpc_code(Code::Internal)
         }
-        (false, false) => Problem::new(ProxyError::Protocol, OTHER_VERSION),
+        (false, false) => Problem::other_version(),
     }
 }

@@ -5,6 +5,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Waker};
 
 use http::HeaderMap;
 use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
@@ -33,6 +34,41 @@ pub struct Downstream {
     pub gave_up_at: Cell<Option<Instant>>,
     /// Set just before the server drops a request to answer it itself, so it is not abandoned.
     pub is_interrupting: Cell<bool>,
+    pub input_end: InputEnd,
+}
+
+/// Takes the end of an HTTP/1 caller's input to the upstream, and the upstream's reaction back.
+#[derive(Default)]
+pub struct InputEnd {
+    is_passed_on: Cell<bool>,
+    upstream: RefCell<Option<Waker>>,
+    is_hang_up: Cell<bool>,
+}
+
+impl InputEnd {
+    pub fn pass_on(&self) {
+        self.is_passed_on.set(true);
+        self.upstream.take().into_iter().for_each(Waker::wake);
+    }
+
+    /// If not, the task is woken when it is.
+    pub fn is_passed_on(&self, cx: &Context<'_>) -> bool {
+        let mut upstream = self.upstream.borrow_mut();
+        if !upstream.as_ref().is_some_and(|known| known.will_wake(cx.waker())) {
+            *upstream = Some(cx.waker().clone());
+        }
+        self.is_passed_on.get()
+    }
+
+    /// Call this from the task of the caller's connection, which then ends.
+    pub fn confirm_hang_up(&self, cx: &Context<'_>) {
+        self.is_hang_up.set(true);
+        cx.waker().wake_by_ref();
+    }
+
+    pub fn is_hang_up(&self) -> bool {
+        self.is_hang_up.get()
+    }
 }
 
 impl Downstream {
@@ -46,6 +82,7 @@ impl Downstream {
             private_pools: OnceCell::new(),
             gave_up_at: Cell::new(None),
             is_interrupting: Cell::new(false),
+            input_end: InputEnd::default(),
         }
     }
 

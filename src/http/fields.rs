@@ -2,7 +2,6 @@
 
 use std::time::SystemTime;
 
-use bytes::BytesMut;
 use http::header::{
     CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue, TE,
     TRANSFER_ENCODING, UPGRADE,
@@ -38,6 +37,23 @@ pub fn members<'a>(
 
 pub fn lists(headers: &HeaderMap, name: &HeaderName, member: &str) -> bool {
     members(headers, name).any(|listed| listed.eq_ignore_ascii_case(member.as_bytes()))
+}
+
+/// Digits only: `parse` would take a sign too.
+pub fn number(digits: &[u8]) -> Option<u64> {
+    let add = |sum: u64, byte: &u8| {
+        sum.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?.into())
+    };
+    digits.iter().try_fold(0, add).filter(|_| !digits.is_empty())
+}
+
+/// `None` unless there is one, and every mention of it is the same number.
+pub fn content_length(headers: &HeaderMap) -> Option<u64> {
+    let lines = headers.get_all(CONTENT_LENGTH).into_iter();
+    let stated = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    let mut lengths = stated.map(|digits| number(digits.trim_ascii()));
+    let first = lengths.next()?;
+    first.filter(|_| lengths.all(|other| other == first))
 }
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
@@ -79,17 +95,20 @@ pub fn set(headers: &mut HeaderMap, name: HeaderName, value: Option<HeaderValue>
     }
 }
 
+/// `Connection: keep-alive` and `TE: trailers` are just as true of the next connection.
+#[inline]
+pub fn may_be_hop_by_hop(name: &HeaderName, value: &HeaderValue) -> bool {
+    match *name {
+        CONNECTION => !value.as_bytes().eq_ignore_ascii_case(b"keep-alive"),
+        TE => value != "trailers",
+        UPGRADE => true,
+        _ => name == KEEP_ALIVE || name == PROXY_CONNECTION,
+    }
+}
+
 /// Removes what concerns only the connection that a message came on.
-///
-/// `Connection: keep-alive` and `TE: trailers` stay, being just as true of the next one.
 pub fn remove_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
-    let is_harmless = |name: &HeaderName, value: &HeaderValue| match *name {
-        CONNECTION => value.as_bytes().eq_ignore_ascii_case(b"keep-alive"),
-        TE => value == "trailers",
-        UPGRADE => false,
-        _ => name != KEEP_ALIVE && name != PROXY_CONNECTION,
-    };
-    if headers.iter().all(|(name, value)| is_harmless(name, value)) {
+    if !headers.iter().any(|(name, value)| may_be_hop_by_hop(name, value)) {
         return;
     }
 
@@ -120,7 +139,7 @@ pub fn frames_or_routes(name: &HeaderName) -> bool {
 }
 
 /// Writes fields in Title-Case, and the blank line after them.
-pub fn write(output: &mut BytesMut, fields: &HeaderMap) {
+pub fn write(output: &mut Vec<u8>, fields: &HeaderMap) {
     for (name, value) in fields {
         let start = output.len();
         output.extend_from_slice(name.as_str().as_bytes());
@@ -132,9 +151,9 @@ pub fn write(output: &mut BytesMut, fields: &HeaderMap) {
     output.extend_from_slice(b"\r\n");
 }
 
-pub fn last_chunk_with(mut trailers: HeaderMap) -> BytesMut {
+pub fn last_chunk_with(mut trailers: HeaderMap) -> Vec<u8> {
     remove_where(&mut trailers, frames_or_routes);
-    let mut chunk = BytesMut::from("0\r\n");
+    let mut chunk = Vec::from("0\r\n");
     write(&mut chunk, &trailers);
     chunk
 }

@@ -3,9 +3,8 @@
 //! hyper can do this, with a second header map for every message. Recording the lines as they are
 //! read, and correcting the lower-case head that hyper writes, costs a fraction of that.
 
-use std::sync::LazyLock;
-
-use memchr::memmem::Finder;
+use bytes::Bytes;
+use http::HeaderMap;
 use smallvec::SmallVec;
 
 use super::MAX_HEAD_BYTES;
@@ -13,17 +12,38 @@ use super::MAX_HEAD_BYTES;
 /// hyper refuses a head that has more.
 const MAX_BYTES: usize = MAX_HEAD_BYTES as usize;
 
-/// A head's field lines as they came, each ended by CRLF.
+/// A head's field lines as they came.
 #[derive(Debug, Clone, Default)]
-pub struct HeaderCase(Box<[u8]>);
+pub struct HeaderCase(Bytes);
 
 impl HeaderCase {
-    pub fn of_lines(lines: &[u8]) -> Self {
-        Self(lines.into())
+    pub fn of_lines(lines: Bytes) -> Self {
+        Self(lines)
+    }
+
+    /// Writes fields as lines, in the case that they came in. Unknown names get Title-Case.
+    pub fn write(&self, output: &mut Vec<u8>, headers: &HeaderMap) {
+        // Most often nothing was removed or changed, so the lines start just as they came.
+        let (mut fields, mut known) = (headers.iter().peekable(), &*self.0);
+        while let Some((name, value)) = fields.peek()
+            && let Some(rest) = after_line(known, name.as_str(), value.as_bytes())
+        {
+            (known, _) = (rest, fields.next());
+        }
+        output.extend_from_slice(&self.0[..self.0.len() - known.len()]);
+        let start = output.len();
+        for (name, value) in fields {
+            for part in [name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"] {
+                output.extend_from_slice(part);
+            }
+        }
+        if output.len() > start {
+            respell_each(&mut output[start..], known);
+        }
     }
 
     /// Restores the case of the names in header lines. Unknown names get Title-Case.
-    pub fn apply(&self, lines: &mut [u8]) {
+    fn apply(&self, lines: &mut [u8]) {
         // Most often nothing was removed or changed, so the lines start just as they came.
         match lines.split_at_mut_checked(self.0.len()) {
             Some((same, added)) if same.eq_ignore_ascii_case(&self.0) => {
@@ -40,6 +60,13 @@ impl HeaderCase {
             self.apply(&mut head[end + 1..]);
         }
     }
+}
+
+/// What follows the first line, if that is this field.
+fn after_line<'a>(lines: &'a [u8], name: &str, value: &[u8]) -> Option<&'a [u8]> {
+    let (own_name, rest) = lines.split_at_checked(name.len())?;
+    let rest = rest.strip_prefix(b": ")?.strip_prefix(value)?.strip_prefix(b"\r\n")?;
+    own_name.eq_ignore_ascii_case(name.as_bytes()).then_some(rest)
 }
 
 fn respell_each(mut lines: &mut [u8], mut known: &[u8]) {
@@ -86,17 +113,8 @@ impl CaseRecorder {
         }
     }
 
-    /// Says whether the whole head was there.
-    pub fn note_head(&mut self, bytes: &[u8]) -> bool {
-        static BLANK_LINE: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\r\n\r\n"));
-        let bounds = line_end(bytes).zip(BLANK_LINE.find(bytes));
-        bounds
-            .inspect(|(first, last)| self.0.extend_from_slice(&bytes[first + 1..last + 2]))
-            .is_some()
-    }
-
     pub fn take(&mut self) -> HeaderCase {
-        let header_case = HeaderCase::of_lines(&self.0);
+        let header_case = HeaderCase::of_lines(Bytes::copy_from_slice(&self.0));
         self.0.clear();
         self.0.shrink_to(2048);
         header_case

@@ -3,7 +3,6 @@
 //! A header on every call would show to every upstream. But a loop holds one more connection with
 //! each lap, so it is enough to mark a call that needs a new one when many are already busy.
 
-use futures_util::future::{Either, err};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tower::service_fn;
 
@@ -24,11 +23,15 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
-    if is_marked(request.headers()) && fields::lists(request.headers(), &MARK, &THIS_SIDECAR) {
+    next.send_if(check(request.headers()), request)
+}
+
+fn check(headers: &HeaderMap) -> Result<(), Problem> {
+    if is_marked(headers) && fields::lists(headers, &MARK, &THIS_SIDECAR) {
         let detail = "the call came back to the sidecar that sent it";
-        return Either::Left(err(Problem::new(ProxyError::Loop, detail)));
+        return Err(Problem::new(ProxyError::Loop, detail));
     }
-    Either::Right(next.send(request))
+    Ok(())
 }
 
 pub fn is_marked(headers: &HeaderMap) -> bool {

@@ -65,8 +65,13 @@ pub const MAX_HEAD_BYTES: u32 = 96 << 10;
 /// read buffers, and the allocator would map and free a page for it with every request.
 pub const MAX_FIELDS: usize = 200;
 
-/// What one HTTP/1 connection, or one HTTP/2 stream, buffers in each direction.
+/// The most that is read at once, and the largest window of an HTTP/2 stream.
 pub const MAX_BUFFER_BYTES: u32 = 256 << 10;
+/// The window of a caller's HTTP/2 stream. hyper cannot change it once the connection is open, and
+/// the caller decides how many streams there are.
+pub const UPLOAD_WINDOW: u32 = 64 << 10;
+/// What an HTTP/2 stream queues for a peer that is not reading its socket.
+pub const MAX_SEND_QUEUE_BYTES: usize = 16 << 10;
 pub const MAX_STREAMS: u32 = 1024;
 /// Room for every stream's window, so that stalled streams cannot starve the others.
 pub const CONNECTION_WINDOW: u32 = 2 * MAX_STREAMS * MAX_BUFFER_BYTES;

@@ -1,6 +1,6 @@
 //! The sidecar's own errors, and the responses that they become.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, StatusCode};
@@ -98,6 +98,19 @@ impl Problem {
     pub fn unavailable(detail: &str) -> Self {
         Self::worded(StatusCode::SERVICE_UNAVAILABLE, ProxyError::Unavailable, detail.into())
             .with(&[("Retry-After", "1")])
+    }
+
+    pub fn too_many_connections() -> Self {
+        Self::new(ProxyError::ConnectionLimit, "the server has too many connections")
+            .with(&[("Retry-After", "1")])
+    }
+
+    pub fn out_of_memory() -> Self {
+        static PROBLEM: LazyLock<Problem> = LazyLock::new(|| {
+            Problem::new(ProxyError::ConnectionLimit, "the sidecar is near its memory limit")
+                .with(&[("Retry-After", "1")])
+        });
+        PROBLEM.clone()
     }
 
     pub fn bad_body() -> Self {

@@ -25,7 +25,7 @@ pub enum Reason {
     Expired,
     /// By a write or a purge.
     Invalidated,
-    /// For want of room.
+    /// For want of room, in the cache or in the budget for buffers.
     Evicted,
     /// Nobody has asked for it lately.
     Cold,

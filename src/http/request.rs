@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
-use http::Method;
+use http::{HeaderMap, Method, StatusCode};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
@@ -72,6 +72,8 @@ pub struct Hints {
     pub names_own_port: bool,
     /// The sidecar made it itself, as a refresh or a bulk call, so no call of the app is counted.
     pub is_own_work: bool,
+    /// Its answer may serve other requests too.
+    pub is_detached: bool,
     /// The app forwarded the token of a request that it is serving.
     pub has_scope_token: bool,
     /// That request has made a write which an earlier answer to this call could have missed.
@@ -135,6 +137,7 @@ impl Request {
     /// Makes it work that may serve several requests, so it carries no one request's context.
     pub fn detach(&mut self) {
         (self.0.scope, self.0.hints.deadline, self.0.hints.arrived) = (None, None, None);
+        self.0.hints.is_detached = true;
     }
 
     pub fn arrive(&mut self, downstream: Rc<Downstream>, now: Instant) {
@@ -148,6 +151,11 @@ impl Request {
 
     pub fn downstream(&self) -> Option<&Rc<Downstream>> {
         self.0.downstream.as_ref()
+    }
+
+    /// Its connection, unless others may be waiting for its answer too.
+    pub fn waiting_caller(&self) -> Option<&Rc<Downstream>> {
+        self.downstream().filter(|_| !self.0.hints.is_detached)
     }
 
     /// Who is at the other end of its connection.
@@ -281,19 +289,15 @@ impl Request {
         }
     }
 
-    pub fn header_case_mut(&mut self) -> &mut HeaderCase {
-        &mut self.0.header_case
+    pub fn header_case(&self) -> &HeaderCase {
+        &self.0.header_case
     }
 
-    /// Takes the message out for hyper to send. It can be put back through `deref_mut`.
-    pub fn take_message(&mut self) -> http::Request<Body> {
-        let mut message = std::mem::take(&mut self.0.message);
-        if let Some(interims) = self.0.interims.clone() {
-            hyper::ext::on_informational(&mut message, move |response| {
-                interims.send(response.status(), response.headers());
-            });
+    /// Gives an upstream's 1xx response to the caller, if that can take one.
+    pub fn pass_on_interim(&self, status: StatusCode, headers: &HeaderMap) {
+        if let Some(interims) = &self.0.interims {
+            interims.send(status, headers);
         }
-        message
     }
 }
 

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use futures_util::future::{Either, LocalBoxFuture};
+use futures_util::future::{Either, LocalBoxFuture, Ready, err};
 use tower::Service;
 
 use super::{Outcome, Problem, Request, Response};
@@ -21,6 +21,18 @@ pub trait Stage: Service<Request, Response = Response, Error = Problem> + Copy +
     /// As `send`, from a stage that takes a `detour` with other requests.
     fn pass_on(self, request: Request) -> MaybeDetour<Self::Future> {
         Either::Right(self.send(request))
+    }
+
+    /// As `send`, unless the verdict refuses the request.
+    fn send_if(
+        self,
+        verdict: Result<(), Problem>,
+        request: Request,
+    ) -> Either<Ready<Outcome>, Self::Future> {
+        match verdict {
+            Ok(()) => Either::Right(self.send(request)),
+            Err(problem) => Either::Left(err(problem)),
+        }
     }
 }
 

@@ -2,17 +2,19 @@
 //!
 //! Its fields are kept as HTTP/1 lines, which go to most callers without being touched.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::header::{AGE, CONNECTION, CONTENT_LENGTH, DATE, TRAILER, TRANSFER_ENCODING};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::header_case::HeaderCase;
 use super::{Body, Problem, Response, fields};
+use crate::memory::{Reservation, SMALL_BYTES};
 
 #[derive(Debug)]
 pub struct StoredResponse {
@@ -23,6 +25,19 @@ pub struct StoredResponse {
     pub body: Bytes,
     /// When the origin gave it.
     pub received: Instant,
+    /// Shared by all who are being sent the body.
+    loan: Mutex<Weak<Reservation>>,
+}
+
+struct LentBody {
+    body: Bytes,
+    _loan: Arc<Reservation>,
+}
+
+impl AsRef<[u8]> for LentBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
 }
 
 impl StoredResponse {
@@ -44,10 +59,8 @@ impl StoredResponse {
 
     /// With exactly the head's fields.
     pub fn as_spelled(mut head: Parts, body: &[u8], received: Instant) -> Self {
-        let mut lines = BytesMut::new();
-        fields::write(&mut lines, &head.headers);
-        lines.truncate(lines.len() - b"\r\n".len());
-        head.extensions.remove::<HeaderCase>().unwrap_or_default().apply(&mut lines);
+        let mut lines = Vec::new();
+        head.extensions.remove::<HeaderCase>().unwrap_or_default().write(&mut lines, &head.headers);
         Self::from_lines(head.status, &lines, body, received)
     }
 
@@ -55,7 +68,7 @@ impl StoredResponse {
         let mut body = Bytes::from([lines, body].concat());
         let lines = body.split_to(lines.len());
         let has_date = split(&lines).any(|(name, _)| name.eq_ignore_ascii_case(b"date"));
-        Self { status, lines, has_date, body, received }
+        Self { status, lines, has_date, body, received, loan: Mutex::default() }
     }
 
     /// For lines that came from elsewhere: they must be fields, and must frame the body rightly.
@@ -78,7 +91,14 @@ impl StoredResponse {
                 _ => {}
             }
         }
-        has_length.then_some(Self { status, lines, has_date, body, received })
+        has_length.then_some(Self {
+            status,
+            lines,
+            has_date,
+            body,
+            received,
+            loan: Mutex::default(),
+        })
     }
 
     /// Reads a response's body, if it ends within the size and the time, and has no trailers.
@@ -95,7 +115,7 @@ impl StoredResponse {
         };
         let (head, _) = std::mem::take(response).into_parts();
         let stored = Self::new(head.clone(), &body, received);
-        *response = Response::from_parts(head, Body::Whole(stored.body.clone()));
+        *response = Response::from_parts(head, Body::Whole(stored.lend_body()));
         Ok(Some(stored))
     }
 
@@ -104,6 +124,18 @@ impl StoredResponse {
         let mut response = Response::new(Body::Stored(Arc::clone(self)));
         *response.status_mut() = self.status;
         response
+    }
+
+    /// The body, to send. A slow reader keeps it after the cache has let it go, so it counts
+    /// against the budget meanwhile: once, however many read it.
+    pub fn lend_body(&self) -> Bytes {
+        if self.body.len() <= SMALL_BYTES {
+            return self.body.clone();
+        }
+        let mut shared = self.loan.lock();
+        let loan = shared.upgrade().unwrap_or_else(|| Arc::new(Reservation::of(self.size())));
+        *shared = Arc::downgrade(&loan);
+        Bytes::from_owner(LentBody { body: self.body.clone(), _loan: loan })
     }
 
     pub fn headers(&self) -> HeaderMap {
@@ -117,8 +149,8 @@ impl StoredResponse {
     /// Makes a response from `respond` an ordinary one, with all of its fields in its headers.
     pub fn unpack(response: &mut Response) {
         let Body::Stored(stored) = response.body() else { return };
-        let (mut headers, body) = (stored.headers(), stored.body.clone());
-        let header_case = HeaderCase::of_lines(&stored.lines);
+        let (mut headers, body) = (stored.headers(), stored.lend_body());
+        let header_case = HeaderCase::of_lines(stored.lines.clone());
         response.extensions_mut().insert(header_case);
         for (name, value) in response.headers() {
             headers.append(name, value.clone());

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
@@ -21,6 +21,9 @@ pub enum DrainPhase {
     /// Out of time: whatever is left is dropped.
     Cut,
 }
+
+/// Of all listeners.
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Default)]
 pub struct Connections {
@@ -55,12 +58,17 @@ impl Connections {
 
     pub fn enter(self: &Arc<Self>, peer: Option<SocketAddr>) -> Guard {
         let slot = self.open.lock().insert(Open { peer, kind: "TCP", task: None });
+        GUARDS.fetch_add(1, Ordering::Relaxed);
         Guard { connections: Arc::clone(self), slot }
     }
 
     /// The number of guards, which includes the listening socket's.
     pub fn count(&self) -> usize {
         self.open.lock().len()
+    }
+
+    pub fn count_in_process() -> usize {
+        GUARDS.load(Ordering::Relaxed)
     }
 
     /// Each open connection's peer and kind.
@@ -119,6 +127,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         let mut open = self.connections.open.lock();
         open.remove(self.slot);
+        GUARDS.fetch_sub(1, Ordering::Relaxed);
         if open.is_empty() {
             self.connections.emptied.notify_waiters();
         }

@@ -1,4 +1,4 @@
-//! Idle connections, which can be evicted when file descriptors run short.
+//! Idle connections, which can be evicted when file descriptors or memory run short.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -53,18 +53,29 @@ impl Drop for IdleConnection {
 /// Finds a place for one newcomer, and returns whether there was one. It evicts those that have been
 /// idle longest, unless an earlier eviction has left a place: a burst must not evict them all.
 pub(super) fn make_room(at_once: usize, now: Instant) -> bool {
-    let IdleList { waiting, closing, unclaimed } = &mut *IDLE.lock();
-    let oldest = || {
-        let entry =
-            waiting.first_entry().filter(|entry| now > entry.key().0 + DISMISSIBLE_AFTER)?;
-        entry.remove().wake();
-        Some(())
-    };
-    if *unclaimed == 0 {
-        *unclaimed = std::iter::from_fn(oldest).take(at_once).count();
-        *closing += *unclaimed;
+    let idle = &mut *IDLE.lock();
+    if idle.unclaimed == 0 {
+        idle.unclaimed = idle.evict(at_once, now);
     }
-    unclaimed.checked_sub(1).map(|left| *unclaimed = left).is_some()
+    idle.unclaimed.checked_sub(1).map(|left| idle.unclaimed = left).is_some()
+}
+
+/// Evicts those that have been idle longest, to get their memory back.
+pub fn evict_idle(most: usize, now: Instant) {
+    IDLE.lock().evict(most, now);
+}
+
+impl IdleList {
+    fn evict(&mut self, most: usize, now: Instant) -> usize {
+        let oldest = || {
+            let entry = self.waiting.first_entry();
+            entry.filter(|entry| now > entry.key().0 + DISMISSIBLE_AFTER)?.remove().wake();
+            Some(())
+        };
+        let count = std::iter::from_fn(oldest).take(most).count();
+        self.closing += count;
+        count
+    }
 }
 
 #[cfg(test)]

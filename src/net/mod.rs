@@ -16,7 +16,7 @@ pub mod tunnel;
 
 pub use connections::{Connections, DrainPhase, Guard};
 pub use dial::{AddressSource, DialError, Dialer, OwnPort};
-pub use idle::IdleConnection;
+pub use idle::{IdleConnection, evict_idle};
 pub use listener::{Accepted, FileHeadroom, accept_until_closing, bind};
 pub use original::SocketAddresses;
 pub use runtime::{allow_many_sockets, runtime};

@@ -1,12 +1,12 @@
 //! One connection, of whichever kind.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::SocketAddresses;
 use super::tls_socket::TlsSocket;
+use crate::memory;
 
 /// Finds peers that vanished, without putting a limit on quiet streams.
 pub(super) const KEEPALIVE: TcpKeepalive =
@@ -22,6 +23,9 @@ pub(super) const KEEPALIVE: TcpKeepalive =
 
 /// Up to this size, copying slices together and one `send` cost less than a `writev`.
 pub const MAX_JOINED_BYTES: usize = 8 << 10;
+
+/// The kernel's send queue counts against a container's limit, and by default grows to megabytes.
+const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 const LINGER_TOTAL: Duration = Duration::from_mins(1);
@@ -35,6 +39,8 @@ pub struct Stream {
     reader_limit_ms: Option<u32>,
     /// The limit is passed to the kernel when a write first blocks.
     is_reader_limit_set: bool,
+    /// Counts up to `MAX_UNSENT_BYTES`, so that a connection with little traffic needs no system call.
+    written: u32,
 }
 
 enum StreamKind {
@@ -75,6 +81,7 @@ impl Stream {
             resets_on_drop: false,
             reader_limit_ms: None,
             is_reader_limit_set: false,
+            written: 0,
         }
     }
 
@@ -106,6 +113,12 @@ impl Stream {
         ready!(on_socket!(&mut self.socket, socket => Pin::new(socket).poll_read(cx, &mut read)))?;
         self.ahead = [&self.ahead, read.filled()].concat().into();
         Poll::Ready(Ok(read.filled().len()))
+    }
+
+    /// Reads as much as the budget allows, into memory of just that size. So a connection needs no
+    /// buffer of its own. It gives no bytes at the end of the input.
+    pub fn poll_read_piece(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        poll_read_piece(self, cx)
     }
 
     /// Writes `first` and then `rest`, in one system call.
@@ -147,7 +160,13 @@ impl Stream {
 
     /// Only the kernel sees a slow reader's progress. Set from the start, its limit would also
     /// end every quiet connection at the first lost keep-alive probe.
-    fn noting_wait<T>(&mut self, written: Poll<T>) -> Poll<T> {
+    fn noting_wait(&mut self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if let (Poll::Ready(Ok(count)), ..MAX_UNSENT_BYTES) = (&written, self.written) {
+            self.written = self.written.saturating_add(u32::try_from(*count).unwrap_or(u32::MAX));
+            if self.written >= MAX_UNSENT_BYTES {
+                self.limit_unsent(MAX_UNSENT_BYTES);
+            }
+        }
         if written.is_pending() && self.reader_limit_ms.is_some() && !self.is_reader_limit_set {
             self.set_reader_limit();
         }
@@ -179,16 +198,23 @@ impl Stream {
     }
 
     /// Keeps the kernel's send queue short, since data there can no longer be overtaken or dropped.
-    pub fn keep_little_unsent(&self) {
-        #[cfg(target_os = "linux")]
-        if let Some(socket) = self.as_tcp() {
-            let _ = SockRef::from(socket).set_tcp_notsent_lowat(64 << 10);
+    pub fn keep_little_unsent(&mut self) {
+        self.limit_unsent(64 << 10);
+    }
+
+    fn limit_unsent(&mut self, bytes: u32) {
+        self.written = MAX_UNSENT_BYTES;
+        match &mut self.socket {
+            #[cfg(target_os = "linux")]
+            StreamKind::Tcp(socket) => _ = SockRef::from(&*socket).set_tcp_notsent_lowat(bytes),
+            StreamKind::Tls(tls_stream) => tls_stream.inner_mut().limit_unsent(bytes),
+            _ => {}
         }
     }
 
     /// Closing with input unread sends a reset, which can destroy the answer on its way.
     pub async fn close_gently(mut self) {
-        let mut discarded = Vec::with_capacity(16 << 10);
+        let mut discarded = Vec::with_capacity(4 << 10);
         let _ = timeout(LINGER_TOTAL, async {
             // After a shutdown, the kernel would no longer say what it has yet to send.
             while self.has_unsent_bytes() {
@@ -235,6 +261,26 @@ impl Stream {
         let mut writable = [PollFd::new(socket, PollFlags::OUT)];
         rustix::event::poll(&mut writable, Some(&Timespec::default())) == Ok(0)
     }
+}
+
+/// As `Stream::poll_read_piece`, for any reader.
+pub fn poll_read_piece(
+    from: &mut (impl AsyncRead + Unpin),
+    cx: &mut Context<'_>,
+) -> Poll<io::Result<Bytes>> {
+    thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    let (mut scratch, size) = (SCRATCH.take(), memory::read_size());
+    scratch.reserve_exact(size);
+    let read = tokio_util::io::poll_read_buf(Pin::new(from), cx, &mut (&mut scratch).limit(size));
+    let piece = read.map_ok(|count| match count {
+        0 => Bytes::new(),
+        // Not worth a copy.
+        _ if count > scratch.capacity() / 4 * 3 => memory::reserved(std::mem::take(&mut scratch)),
+        _ => memory::reserved(scratch.clone()),
+    });
+    scratch.clear();
+    SCRATCH.set(scratch);
+    piece
 }
 
 impl Drop for Stream {

@@ -25,6 +25,10 @@ impl TlsSocket {
         self.tls.get_ref().0
     }
 
+    pub fn inner_mut(&mut self) -> &mut Stream {
+        self.tls.get_mut().0
+    }
+
     /// Sends `close_notify`, without which the peer could not tell an orderly close from
     /// truncation.
     pub fn send_close_notify(&mut self) {

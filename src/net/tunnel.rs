@@ -5,12 +5,11 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::Stream;
-
-const SMALL_BUFFER: usize = 2 << 10;
-const LARGE_BUFFER: usize = 64 << 10;
+use super::stream::poll_read_piece;
 
 pub async fn join(mut left: Stream, mut right: Stream) {
     left.reset_on_drop(true);
@@ -26,7 +25,7 @@ pub async fn relay(
     left: &mut (impl AsyncRead + AsyncWrite + Unpin),
     right: &mut (impl AsyncRead + AsyncWrite + Unpin),
 ) -> io::Result<()> {
-    let (mut rightward, mut leftward) = (Pump::new(), Pump::new());
+    let (mut rightward, mut leftward) = (Pump::default(), Pump::default());
     poll_fn(|cx| {
         let rightward_done = rightward.poll(cx, left, right)?.is_ready();
         let leftward_done = leftward.poll(cx, right, left)?.is_ready();
@@ -38,28 +37,24 @@ pub async fn relay(
     .await
 }
 
-/// One direction.
+/// One direction. It holds bytes only while they cannot be written.
+#[derive(Default)]
 pub struct Pump {
-    buffer: Box<[u8]>,
-    unsent: std::ops::Range<usize>,
+    unsent: Bytes,
     state: PumpState,
     /// A failed write ends only this direction: the peer may have answered before it closed.
     refusal: Option<io::Error>,
 }
 
-#[derive(PartialEq, Eq)]
+#[derive(Default, PartialEq, Eq)]
 enum PumpState {
+    #[default]
     Open,
     InputEnded,
     Done,
 }
 
 impl Pump {
-    pub fn new() -> Self {
-        let buffer = vec![0; SMALL_BUFFER].into();
-        Self { buffer, unsent: 0..0, state: PumpState::Open, refusal: None }
-    }
-
     pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -72,34 +67,20 @@ impl Pump {
                 let _ = ready!(Pin::new(&mut *to).poll_shutdown(cx));
                 self.state = PumpState::Done;
             } else if self.unsent.is_empty() {
-                ready!(self.poll_fill(cx, from))?;
+                self.unsent = ready!(poll_read_piece(from, cx))?;
+                if self.unsent.is_empty() {
+                    self.state = PumpState::InputEnded;
+                }
             } else {
-                match ready!(Pin::new(&mut *to).poll_write(cx, &self.buffer[self.unsent.clone()])) {
-                    Ok(written @ 1..) => self.unsent.start += written,
+                match ready!(Pin::new(&mut *to).poll_write(cx, &self.unsent)) {
+                    Ok(written) if written == self.unsent.len() => self.unsent = Bytes::new(),
+                    Ok(written @ 1..) => self.unsent.advance(written),
                     refused => {
                         self.refusal = refused.err().or(Some(io::ErrorKind::WriteZero.into()));
-                        self.state = PumpState::Done;
+                        (self.unsent, self.state) = (Bytes::new(), PumpState::Done);
                     }
                 }
             }
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_fill(
-        &mut self,
-        cx: &mut Context<'_>,
-        from: &mut (impl AsyncRead + Unpin),
-    ) -> Poll<io::Result<()>> {
-        // Only a connection that fills the small buffer pays for the large one.
-        if self.unsent.end == self.buffer.len() && self.buffer.len() < LARGE_BUFFER {
-            self.buffer = vec![0; LARGE_BUFFER].into();
-        }
-        let mut read = ReadBuf::new(&mut self.buffer);
-        ready!(Pin::new(from).poll_read(cx, &mut read))?;
-        self.unsent = 0..read.filled().len();
-        if self.unsent.is_empty() {
-            self.state = PumpState::InputEnded;
         }
         Poll::Ready(Ok(()))
     }

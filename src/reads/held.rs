@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use http_body::{Body as _, Frame};
+use http_body::Frame;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
 use crate::http::grpc::GrpcMessage;
 use crate::http::{Body, BodyError, Dialect, Reason};
+use crate::memory::{HeldBytes, OptionalWork};
 
 /// How long a body may take.
 const MAX_HOLD: Duration = Duration::from_secs(1);
@@ -27,6 +28,8 @@ pub enum HeldEnd {
     /// With its trailers, if it has any.
     Whole(HeaderMap),
     TooLarge,
+    /// In the budget.
+    NoRoom,
     /// It is too slow, or a gRPC stream.
     Unfinished,
     Broken(BodyError),
@@ -35,30 +38,32 @@ pub enum HeldEnd {
 impl HeldBody {
     pub async fn read(body: &mut Body, max_bytes: usize, dialect: Dialect) -> Self {
         let mut rest = std::mem::take(body);
-        let (mut data, mut until) = (Vec::new(), Instant::now() + MAX_HOLD);
+        let (mut data, mut until) = (HeldBytes::default(), Instant::now() + MAX_HOLD);
         let end = loop {
             let message = GrpcMessage::first(&data).filter(|_| dialect == Dialect::Grpc);
             if message.as_ref().is_some_and(|first| !first.rest.is_empty()) {
                 break HeldEnd::Unfinished;
             }
-            if data.len() as u64 + rest.size_hint().lower() > max_bytes as u64 {
-                break HeldEnd::TooLarge;
-            }
             if message.is_some() {
                 until = until.min(Instant::now() + MAX_HOLD_AFTER_MESSAGE);
+            }
+            if data.len().saturating_add(rest.bytes_to_come()) > max_bytes {
+                break HeldEnd::TooLarge;
+            }
+            if !data.try_reserve(rest.bytes_to_come(), OptionalWork::Inspect) {
+                break HeldEnd::NoRoom;
             }
             match timeout_at(until, rest.frame()).await {
                 Ok(None) => break HeldEnd::Whole(HeaderMap::new()),
                 Ok(Some(Ok(frame))) => match frame.into_data() {
-                    // Copied, since a small piece keeps the whole of a connection's buffer alive.
-                    Ok(piece) => data.extend_from_slice(&piece),
+                    Ok(piece) => data.extend(&piece),
                     Err(other) => break HeldEnd::Whole(other.into_trailers().unwrap_or_default()),
                 },
                 Ok(Some(Err(error))) => break HeldEnd::Broken(error),
                 Err(_) => break HeldEnd::Unfinished,
             }
         };
-        Self { data: data.into(), end, rest }
+        Self { data: data.freeze(), end, rest }
     }
 
     /// `None` unless it has ended, without trailers.
@@ -70,6 +75,7 @@ impl HeldBody {
     pub fn obstacle(&self) -> Option<Reason> {
         match self.end {
             HeldEnd::TooLarge => Some(Reason::TooLarge),
+            HeldEnd::NoRoom => Some(Reason::Evicted),
             HeldEnd::Unfinished => Some(Reason::Stream),
             HeldEnd::Whole(_) | HeldEnd::Broken(_) => None,
         }
@@ -83,7 +89,7 @@ impl HeldBody {
                 frames.extend((!trailers.is_empty()).then(|| Frame::trailers(trailers)));
                 Body::Empty
             }
-            HeldEnd::TooLarge | HeldEnd::Unfinished => self.rest,
+            HeldEnd::TooLarge | HeldEnd::NoRoom | HeldEnd::Unfinished => self.rest,
             HeldEnd::Broken(error) => Body::wrap(http_body_util::StreamBody::new(
                 futures_util::stream::iter([Err(error)]),
             )),

@@ -3,6 +3,7 @@
 mod capacity;
 mod gate;
 mod kind;
+pub mod memory;
 #[cfg(test)]
 mod tests;
 

@@ -12,8 +12,10 @@ use super::port::PortConnection;
 use super::routing::Router;
 use super::workers::Workers;
 use crate::admin::{Access, Admin, AdminState};
-use crate::http::{Direction, server};
+use crate::http::{Direction, Problem, server};
+use crate::memory::Pressure;
 use crate::net::{self, Accepted, FileHeadroom, Guard, Stream};
+use crate::shed::memory;
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counted, METRICS};
 
@@ -24,17 +26,22 @@ pub fn start<P: Router>(opened: Opened<P>, workers: &Arc<Workers>) {
     let dealer = Arc::clone(workers);
     workers.run_on(Workers::FIRST, move || {
         spawn_local(accept(opened, move |listener, Accepted { socket, peer, room }, guard| {
+            accepted.inc();
             let room =
                 if P::DIRECTION == Direction::Outbound { FileHeadroom::Enough } else { room };
-            accepted.inc();
             // At once: waiting for a worker, a flood would hold the files that the pod itself needs.
             if room == FileHeadroom::ForThePodItself {
-                return PortConnection::new(&listener, peer.ip()).reset(Stream::tcp(socket));
+                let port = PortConnection::new(&listener, peer.ip());
+                return port.reset(Stream::tcp(socket));
             }
+            let refusal = match room {
+                FileHeadroom::Enough => memory::judge(Pressure::Critical).err(),
+                _ => Some(Problem::too_many_connections()),
+            };
             let caller = NewConnection {
                 listener,
                 peer: peer.ip(),
-                room,
+                refusal,
                 guard,
                 _counted: Counted::new(&open),
             };
@@ -85,7 +92,7 @@ async fn accept<T>(opened: Opened<T>, take: impl Fn(Arc<Listener<T>>, Accepted, 
 struct NewConnection<P> {
     listener: Arc<Listener<P>>,
     peer: IpAddr,
-    room: FileHeadroom,
+    refusal: Option<Problem>,
     guard: Guard,
     _counted: Counted,
 }
@@ -95,10 +102,9 @@ impl<P: Router> NewConnection<P> {
         let port = PortConnection::new(&self.listener, self.peer);
         spawn_local(async move {
             let (whole, stream) = (self, Stream::tcp(socket));
-            if whole.room == FileHeadroom::Enough {
-                whole.guard.run(port.serve(stream, &whole.guard)).await;
-            } else {
-                whole.guard.run(Box::pin(port.turn_away(stream))).await;
+            match &whole.refusal {
+                None => whole.guard.run(port.serve(stream, &whole.guard)).await,
+                Some(problem) => whole.guard.run(Box::pin(port.turn_away(stream, problem))).await,
             }
         });
     }

@@ -16,6 +16,8 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(caller::peer::layer)
         // Counts, times, traces and logs. Above the stages that refuse, so that those are recorded.
         .layer_fn(telemetry::request::layer)
+        // 503 when the container's memory limit is near.
+        .layer_fn(shed::memory::layer)
         // 403 or 413 by rule. Before the caller is named, so a denied request costs no signature check.
         .layer_fn(deny::layer)
         // Names the customer, user and plan, or answers 401.

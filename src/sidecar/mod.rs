@@ -5,6 +5,7 @@ mod drain;
 mod handshake;
 mod inbound;
 mod listeners;
+mod memory;
 mod outbound;
 mod port;
 mod redis_tasks;

@@ -11,12 +11,14 @@
 use tower::ServiceBuilder;
 
 use crate::http::Stage;
-use crate::{batch, cache, caller, context, http, reads, survey, telemetry, upstream};
+use crate::{batch, cache, caller, context, http, reads, shed, survey, telemetry, upstream};
 
 pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()
         // Counts, times, traces and logs what the app asked for.
         .layer_fn(telemetry::request::layer)
+        // 503 when the container's memory limit is very near.
+        .layer_fn(shed::memory::layer)
         // 508 for a call that has come back to this sidecar.
         .layer_fn(http::loops::layer)
         // CONNECT ends here, as a tunnel. With `connect: inspect`, only the calls inside it come down.

@@ -65,18 +65,16 @@ impl<P: Router> PortConnection<P> {
         }
     }
 
-    /// Refuses the connection, because file descriptors are running out.
-    pub async fn turn_away(self, stream: Stream) {
+    /// Refuses the connection, because file descriptors or memory are running out.
+    pub async fn turn_away(self, stream: Stream, problem: &Problem) {
         let settings = self.listener.settings.load_full();
         let original_dst = settings.original_dst(|| stream.ends()).await;
         let protocol = original_dst.map_or(Some(settings.protocol()), |to| to.info.protocol);
         if protocol != Some(Protocol::Http) {
             return self.reset(stream);
         }
-        self.count(|meter| meter.count_error(ProxyError::ConnectionLimit));
-        let problem =
-            Problem::new(ProxyError::ConnectionLimit, "the server has too many connections");
-        server::turn_away_unheard(stream, &problem.with(&[("Retry-After", "1")])).await;
+        self.count(|meter| meter.count_error(problem.error()));
+        server::turn_away_unheard(stream, problem).await;
     }
 
     /// As `turn_away`, without a word.
@@ -281,7 +279,7 @@ impl<P: Router> Handler for PortConnection<P> {
         self.count(|meter| meter.count_problem(problem));
     }
 
-    fn downstream(&self) -> Option<&Downstream> {
+    fn downstream(&self) -> Option<&Rc<Downstream>> {
         Some(&self.downstream)
     }
 

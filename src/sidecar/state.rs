@@ -8,6 +8,7 @@ use futures_util::future::OptionFuture;
 use tokio::time::{Instant, timeout};
 
 use super::listeners::Listeners;
+use super::memory::MemoryWatch;
 use super::redis_tasks::RedisTasks;
 use super::routing::{InboundRouter, OutboundRouter};
 use super::snapshot::Snapshot;
@@ -35,6 +36,7 @@ pub struct SidecarState {
     dialer: Arc<Dialer>,
     finder: Option<Arc<Finder>>,
     workers: Arc<Workers>,
+    memory: MemoryWatch,
 }
 
 impl SidecarState {
@@ -53,6 +55,7 @@ impl SidecarState {
             exporting: None,
             workers: Arc::new(Workers::start(wanted_workers(&config), &dialer)?),
             dialer,
+            memory: MemoryWatch::start()?,
         };
         state.apply(config)?;
         Ok(state)
@@ -76,6 +79,7 @@ impl SidecarState {
         if self.snapshot.as_ref().is_none_or(|old| old.config().telemetry != *telemetry) {
             self.exporting = self.exporter.start(telemetry).map(spawn_owned);
         }
+        self.memory.set_max(snapshot.config().buffers.max_size.map(config::Size::bytes));
         self.streams.memory.set_max(snapshot.config().events.max_size.bytes());
         snapshot.shapers.iter().flatten().for_each(|shaper| shaper.apply_to_open_streams());
         let inbound = self.inbound.commit(inbound);
@@ -112,6 +116,7 @@ impl SidecarState {
     }
 
     pub fn tidy(&self, now: Instant) {
+        self.memory.tidy();
         self.streams.memory.tidy();
         mimalloc::collect(false);
         if let Some(snapshot) = &self.snapshot {

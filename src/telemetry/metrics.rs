@@ -57,6 +57,11 @@ metrics! {
     observed_refusals: MetricFamily<Counter> = "Requests that `enforce` would have refused";
     connections_accepted: MetricFamily<Counter> = "Connections accepted";
     connections_open: MetricFamily<Gauge> = "Connections open";
+    buffer_bytes: Gauge = "Memory that requests in flight hold";
+    buffer_max_bytes: Gauge = "The budget for that memory";
+    buffer_skips: MetricFamily<Counter> = "Optional work that was skipped because the budget was filling, by kind";
+    memory_limit_bytes: Gauge = "The container's memory limit, or 0 if it has none";
+    memory_refusals: Counter = "Requests and connections refused because that limit was near";
     cache_requests: MetricFamily<Counter> = "Requests on routes with a cache, by how they were answered";
     cache_refreshes: MetricFamily<Counter> = "Fetches made in the background, with no caller waiting";
     cache_entries: Gauge = "Entries in the cache";

@@ -49,7 +49,7 @@ pub fn of_exchange(address: &Address, error: &hyper::Error) -> Problem {
     error.into()
 }
 
-fn log(address: &Address, error: &dyn Error) {
+pub fn log(address: &Address, error: &dyn Error) {
     static THROTTLE: Throttle = Throttle::new();
     if let Some(left_out) = THROTTLE.admit(Instant::now()) {
         let cause = error.source().map(tracing::field::display);

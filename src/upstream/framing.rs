@@ -1,13 +1,14 @@
 //! Makes a response's framing headers describe the body that the sidecar sends on.
 //!
-//! hyper has already taken the upstream's framing off the body, and frames it anew, once.
+//! The upstream's framing has already been taken off the body, and hyper frames it anew, once.
 
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderValue};
 
-use crate::http::{Problem, ProxyError, fields};
+use crate::http::fields;
 
-pub fn normalize(headers: &mut HeaderMap) -> Result<(), Problem> {
+/// The error says what is malformed.
+pub fn normalize(headers: &mut HeaderMap) -> Result<(), &'static str> {
     if headers.contains_key(TRANSFER_ENCODING) {
         // RFC 9112 section 6.3: the coding overrules a length.
         fields::set(headers, CONTENT_LENGTH, None);
@@ -20,13 +21,12 @@ pub fn normalize(headers: &mut HeaderMap) -> Result<(), Problem> {
 }
 
 /// The codings that are still on the body, and then `chunked`. `None` leaves the choice to hyper.
-fn codings(headers: &HeaderMap) -> Result<Option<HeaderValue>, Problem> {
+fn codings(headers: &HeaderMap) -> Result<Option<HeaderValue>, &'static str> {
     let is_chunked = |coding: &&[u8]| coding.eq_ignore_ascii_case(b"chunked");
     let stated = || fields::members(headers, &TRANSFER_ENCODING);
     let was_chunked = stated().last().as_ref().is_some_and(is_chunked);
     if !was_chunked && stated().any(|coding| is_chunked(&coding)) {
-        let detail = "the upstream's Transfer-Encoding has `chunked` before another coding";
-        return Err(Problem::new(ProxyError::Protocol, detail));
+        return Err("Transfer-Encoding has `chunked` before another coding");
     }
     if was_chunked && stated().count() == 1 {
         return Ok(headers.get_all(TRANSFER_ENCODING).iter().next_back().cloned());
@@ -41,7 +41,7 @@ fn codings(headers: &HeaderMap) -> Result<Option<HeaderValue>, Problem> {
     Ok(HeaderValue::from_bytes(&codings.join(&b", "[..])).ok())
 }
 
-/// A length that is stated more than once. hyper has refused a body whose lengths differ.
+/// A length that is stated more than once. A body whose lengths differ has been refused.
 fn repeated_length(headers: &HeaderMap) -> Option<HeaderValue> {
     let mut lengths = fields::members(headers, &CONTENT_LENGTH);
     let first = lengths.next()?;

@@ -22,5 +22,7 @@ pub mod tunnel;
 pub use self::backend::ClientPolicy;
 pub use self::discovery::Discovery;
 pub use self::endpoints::{EndpointState, Endpoints};
+#[cfg(any(test, fuzzing))]
+pub use self::h1::properties;
 pub use self::peer_status::PeerStatus;
 pub use self::pool::Pools;

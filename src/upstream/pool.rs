@@ -1,7 +1,6 @@
 //! One worker's connections, by address.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,8 +50,7 @@ pub struct Pool {
     limits: config::Pool,
     /// A private pool serves one caller's connection, and has no idle timeout.
     pub is_private: bool,
-    /// The most recently used is last.
-    pub idle: RefCell<VecDeque<h1::Idle>>,
+    pub idle: h1::IdleConnections,
     pub http2: RefCell<Vec<Rc<h2::Http2Connection>>>,
     pub capacity: Rc<PoolCapacity>,
     /// How many new connections in a row the server closed at once. `None` until it keeps one open.
@@ -120,7 +118,7 @@ impl Pools {
             tls: tls.cloned(),
             limits,
             is_private: self.is_private,
-            idle: RefCell::default(),
+            idle: h1::IdleConnections::default(),
             http2: RefCell::default(),
             capacity: Rc::default(),
             closes: Cell::default(),
@@ -149,7 +147,7 @@ async fn sweep_until_empty(pools: Weak<Pools>) {
         let mut table = pools.by_address.borrow_mut();
         table.retain(|_, all| {
             all.retain(|pool| {
-                pool.idle.borrow_mut().retain(|idle| idle.is_usable(now, pool.max_idle_time(true)));
+                pool.idle.close_expired(now, pool.max_idle_time(true));
                 pool.http2.borrow_mut().retain(|connection| {
                     connection.is_worth_keeping(now, pool.max_idle_time(true))
                 });
@@ -172,8 +170,9 @@ impl Pool {
     pub fn max_idle_time(&self, can_repeat: bool) -> Duration {
         match can_repeat {
             _ if self.is_private => Duration::MAX,
-            true => MAX_IDLE_TIME,
-            false => MAX_IDLE_TIME_FOR_ONE_TRY,
+            // A sidecar keeps an idle connection for over an hour.
+            false if !self.is_mesh() => MAX_IDLE_TIME_FOR_ONE_TRY,
+            _ => MAX_IDLE_TIME,
         }
     }
 
@@ -207,7 +206,7 @@ impl Pool {
             while timeout_at(until, self.capacity.freed.notified()).await.is_ok() {
                 if let Some(taken) = take() {
                     // There may be room for the next queued call too.
-                    if !self.is_full() || !self.idle.borrow().is_empty() {
+                    if !self.is_full() || !self.idle.is_empty() {
                         self.capacity.freed.notify_one();
                     }
                     return Ok(taken);
@@ -235,6 +234,10 @@ impl Pool {
             Ok(stream) => Ok((stream, permit)),
             Err(error) => Err(failure::of_dial(&self.address, &error)),
         }
+    }
+
+    pub async fn dial_http1(&self) -> Result<(Stream, Permit), Problem> {
+        self.dial(Alpn::Http1).await
     }
 
     /// Only a connection's first response counts, since servers also close connections after many

@@ -7,9 +7,10 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http::header::EXPECT;
 use http_body::{Frame, SizeHint};
 
-use crate::http::{Body, BodyError, Request};
+use crate::http::{Body, BodyError, Request, fields};
 
 const MAX_BYTES: usize = 64 << 10;
 /// A small frame can keep a much larger buffer alive.
@@ -35,7 +36,7 @@ impl ReplayableRequest {
 }
 
 /// Dropping it ends the recording.
-struct BodyRecording(Rc<RefCell<ReplayBuffer>>);
+pub struct BodyRecording(Rc<RefCell<ReplayBuffer>>);
 
 struct ReplayBuffer {
     /// The unread part of the body. `None` after a rewind.
@@ -46,7 +47,14 @@ struct ReplayBuffer {
 }
 
 impl BodyRecording {
-    fn record(body: &mut Body) -> Self {
+    /// Whether the request's body is known to fit, and comes without being asked for.
+    pub fn can_hold(request: &Request) -> bool {
+        let headers = request.headers();
+        fields::content_length(headers).is_some_and(|length| length <= MAX_BYTES as u64)
+            && !headers.contains_key(EXPECT)
+    }
+
+    pub fn record(body: &mut Body) -> Self {
         let buffer = ReplayBuffer {
             rest: Some(std::mem::take(body)),
             recorded: Some(VecDeque::new()),
@@ -58,7 +66,7 @@ impl BodyRecording {
     }
 
     /// The body from its start, or `None` if more was read than the buffer keeps.
-    fn rewind(self) -> Option<Body> {
+    pub fn rewind(self) -> Option<Body> {
         let mut buffer = self.0.borrow_mut();
         Some(Body::resumed(buffer.recorded.take()?, buffer.rest.take()?))
     }

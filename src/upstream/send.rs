@@ -118,7 +118,7 @@ async fn try_endpoint(
     has_choice: bool,
 ) -> (Outcome, Option<Request>) {
     // Keep a copy, in case the receiving sidecar reports that its app never saw the request.
-    let replay = (has_choice && pool.is_mesh() && is_copyable(&request))
+    let replay = (has_choice && pool.is_mesh() && !request.headers().contains_key(EXPECT))
         .then(|| ReplayableRequest::of(&mut request));
     match exchange(pool, request).await {
         Ok(mut response) => {
@@ -153,11 +153,6 @@ async fn try_endpoint(
             (Err(problem), unsent.or_else(|| replay.filter(|_| was_turned_away)?.into_request()))
         }
     }
-}
-
-/// Once an upload has begun, its trailers would reach only the first copy.
-fn is_copyable(request: &Request) -> bool {
-    !h1::has_begun_upload(request) && !request.headers().contains_key(EXPECT)
 }
 
 /// A good head may yet be followed by a bad status, a cut body, or nothing until the deadline.

@@ -226,7 +226,7 @@ impl StorablePost {
         cache.generations.unless_outdated(&entry.source.generation, || {
             cache.store.insert(key.digest, &asked, &entry);
         });
-        *response = Response::from_parts(head, Body::Whole(body.into()));
+        *response = Response::from_parts(head, Body::Whole(body));
         Ok(())
     }
 }

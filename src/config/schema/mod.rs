@@ -89,6 +89,8 @@ section! {
         pub cache: CacheStore,
         #[serde(default)]
         pub events: EventStore,
+        #[serde(default)]
+        pub buffers: Buffers,
         pub cluster: Option<Cluster>,
         pub tls: Option<Tls>,
         pub dns: Option<Dns>,
@@ -176,6 +178,14 @@ section! {
         /// Starts every key and channel, so that several meshes can use one Redis.
         #[serde(default = "default_prefix")]
         pub prefix: String,
+    }
+
+    /// The memory that requests in flight hold.
+    #[derive(Default)]
+    pub struct Buffers {
+        /// As it fills, reads shrink and optional work is skipped. Default: 64MiB, or a quarter of
+        /// the container's limit if that is more.
+        pub max_size: Option<Size>,
     }
 
     /// How the sidecar leaves without losing a request.

@@ -106,6 +106,13 @@ pub fn check(config: &Config) -> Checked {
         let hint = "to store nothing, remove `cache` from the routes";
         return broken(keys!["cache", "max_size"], "the cache has no room", hint);
     }
+    if config.buffers.max_size.is_some_and(|size| size.0 < 1 << 20) {
+        return broken(
+            keys!["buffers", "max_size"],
+            "the buffers have no room",
+            "the least is 1MiB",
+        );
+    }
     listeners(config)?;
     ports(config)?;
     inbound_routes(config)?;

@@ -37,7 +37,7 @@ pub trait Handler: 'static {
     fn refused(&self, _problem: &Problem) {}
 
     /// The connection's state, if the handler needs the server to report to it.
-    fn downstream(&self) -> Option<&Downstream> {
+    fn downstream(&self) -> Option<&Rc<Downstream>> {
         None
     }
 

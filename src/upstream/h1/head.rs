@@ -1,122 +1,219 @@
-//! Tracks the request and response heads of one HTTP/1 exchange.
+//! Reads a response's head, and decides from it where the body ends (RFC 9112 section 6.3).
 
-use http::{HeaderName, HeaderValue, Version};
+use std::mem::MaybeUninit;
 
-use crate::http::header_case::{CaseRecorder, HeaderCase, LineSplitter};
-use crate::http::{Body, MAX_FIELDS};
+use bytes::{Buf, Bytes};
+use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Version};
+use hyper::ext::ReasonPhrase;
 
-/// The request's head, with header names in the caller's original case.
-#[derive(Default)]
-pub struct RequestHead {
-    header_case: HeaderCase,
-    is_expected: bool,
-    bytes: Vec<u8>,
-    written: usize,
+use super::decoder::BodyDecoder;
+use super::{Http1Error, recycled, repair};
+use crate::http::header_case::HeaderCase;
+use crate::http::{MAX_FIELDS, MAX_HEAD_BYTES, Response, fields};
+use crate::memory::HeldBytes;
+use crate::upstream::framing;
+
+pub struct HeadReader {
+    is_for_head_request: bool,
+    /// The start of a head that did not come in one piece.
+    partial: HeldBytes,
 }
 
-impl RequestHead {
-    pub fn expect(&mut self, header_case: HeaderCase) {
-        self.bytes.clear();
-        self.bytes.shrink_to(4096);
-        (self.header_case, self.is_expected, self.written) = (header_case, true, 0);
-    }
-
-    /// The bytes to write instead of hyper's first slice, until the whole head is written.
-    pub fn respelled<'a>(&'a mut self, first: &'a [u8]) -> &'a [u8] {
-        if std::mem::take(&mut self.is_expected) {
-            self.bytes.extend_from_slice(first);
-            self.header_case.apply_to_head(&mut self.bytes);
-        }
-        self.bytes.get(self.written..).filter(|rest| !rest.is_empty()).unwrap_or(first)
-    }
-
-    pub fn advance(&mut self, written: usize) {
-        self.written = self.written.saturating_add(written);
-    }
-
-    pub fn take_header_case(&mut self) -> HeaderCase {
-        std::mem::take(&mut self.header_case)
-    }
-
-    /// Rebuilds the request, without its body, from its head. This avoids copying every request in
-    /// case it has to be sent again.
-    pub fn read_back(&self) -> Option<http::Request<Body>> {
-        // The sidecar may have added headers to a request that was at the limit.
-        let mut fields = vec![httparse::EMPTY_HEADER; 2 * MAX_FIELDS];
-        let mut head = httparse::Request::new(&mut fields);
-        head.parse(&self.bytes).ok().filter(httparse::Status::is_complete)?;
-        let version = if head.version? == 0 { Version::HTTP_10 } else { Version::HTTP_11 };
-        let mut request =
-            http::Request::builder().method(head.method?).uri(head.path?).version(version);
-        for field in head.headers {
-            let value = HeaderValue::from_bytes(field.value).ok()?;
-            request = request.header(HeaderName::try_from(field.name).ok()?, value);
-        }
-        request.body(Body::Empty).ok()
-    }
-}
-
-/// How much of the response's head has arrived.
-#[derive(Default)]
 pub struct ResponseHead {
-    progress: HeadProgress,
-    lines: LineSplitter,
-    case_recorder: CaseRecorder,
-    /// Stays set for the life of the connection, as it does in hyper.
-    pub is_http_1_0: bool,
+    /// Free of hop-by-hop fields, and without its body.
+    pub response: Response,
+    pub decoder: BodyDecoder,
+    pub keeps_alive: bool,
+    pub says_close: bool,
 }
 
-#[derive(Default, Clone, Copy, PartialEq, Eq)]
-enum HeadProgress {
-    Nothing,
-    StatusLine,
-    Fields {
-        is_interim: bool,
-    },
-    #[default]
-    Done,
+/// What the fields say of the message and its connection, noted as they are read.
+#[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
+struct StatedFraming {
+    has_coding: bool,
+    lengths: usize,
+    says_close: bool,
+    says_keep_alive: bool,
+    has_hop_by_hop: bool,
 }
 
 impl ResponseHead {
-    pub fn expect(&mut self) {
-        self.progress = HeadProgress::Nothing;
+    pub fn is_interim(&self) -> bool {
+        let status = self.response.status();
+        status.is_informational() && status != StatusCode::SWITCHING_PROTOCOLS
+    }
+}
+
+impl HeadReader {
+    pub fn new(is_for_head_request: bool) -> Self {
+        Self { is_for_head_request, partial: HeldBytes::default() }
     }
 
-    pub fn is_nothing(&self) -> bool {
-        self.progress == HeadProgress::Nothing
-    }
-
-    pub fn feed(&mut self, mut bytes: &[u8]) {
-        // Most often a final head comes whole, and need not be taken line by line.
-        if self.is_nothing()
-            && matches!(bytes.strip_prefix(b"HTTP/1.1 "), Some([b'2'..=b'5', ..]))
-            && self.case_recorder.note_head(bytes)
-        {
-            self.progress = HeadProgress::Done;
+    /// Takes a head off `input`, or all of `input` if none ends there. `spare` is a table to reuse.
+    pub fn read(
+        &mut self,
+        input: &mut Bytes,
+        spare: &mut HeaderMap,
+    ) -> Result<Option<ResponseHead>, Http1Error> {
+        if !self.partial.is_empty() {
+            // Parsed again only when it can have ended, or a trickle would cost its length squared.
+            let searched = self.partial.len().saturating_sub(2);
+            self.partial.extend(&std::mem::take(input));
+            if head_length(&self.partial[searched..]).is_none() {
+                return within_limit(self.partial.len()).map(|()| None);
+            }
+            *input = std::mem::take(&mut self.partial).freeze();
         }
-        while !bytes.is_empty() && self.progress != HeadProgress::Done {
-            let line = self.lines.take(&mut bytes);
-            self.progress = match (self.progress, line.as_deref()) {
-                (HeadProgress::Nothing | HeadProgress::StatusLine, None | Some([]))
-                | (HeadProgress::Fields { is_interim: true }, Some([])) => HeadProgress::StatusLine,
-                (HeadProgress::Nothing | HeadProgress::StatusLine, Some(line)) => {
-                    self.is_http_1_0 |= line.starts_with(b"HTTP/1.0");
-                    let status = line.get("HTTP/1.1 ".len()..).unwrap_or_default();
-                    HeadProgress::Fields {
-                        is_interim: status.starts_with(b"1") && !status.starts_with(b"101"),
-                    }
+        while let Some(rest) = input.strip_prefix(b"\r\n").or_else(|| input.strip_prefix(b"\n")) {
+            input.advance(input.len() - rest.len());
+        }
+        let parsed = match self.parse(input, spare) {
+            Err(Http1Error::Malformed(INVALID_HEADER)) => self.parse_repaired(input, spare)?,
+            parsed => parsed?,
+        };
+        let Some((length, head)) = parsed else {
+            self.partial.extend(&std::mem::take(input));
+            return within_limit(self.partial.len()).map(|()| None);
+        };
+        within_limit(length)?;
+        input.advance(length);
+        Ok(Some(head))
+    }
+
+    #[cold]
+    fn parse_repaired(
+        &self,
+        input: &[u8],
+        spare: &mut HeaderMap,
+    ) -> Result<Option<(usize, ResponseHead)>, Http1Error> {
+        let Some(length) = head_length(input) else { return Ok(None) };
+        let repaired =
+            repair::head(&input[..length]).ok_or(Http1Error::Malformed(INVALID_HEADER))?;
+        Ok(self.parse(&repaired.head.into(), spare)?.map(|(_, mut head)| {
+            // The line may have been meant to close the connection.
+            head.keeps_alive &= !repaired.has_lost_line;
+            (length, head)
+        }))
+    }
+
+    fn parse(
+        &self,
+        input: &Bytes,
+        spare: &mut HeaderMap,
+    ) -> Result<Option<(usize, ResponseHead)>, Http1Error> {
+        let mut room = [const { MaybeUninit::uninit() }; MAX_FIELDS];
+        let mut parsed = httparse::Response::new(&mut []);
+        let config = httparse::ParserConfig::default();
+        let httparse::Status::Complete(length) =
+            config.parse_response_with_uninit_headers(&mut parsed, input, &mut room)?
+        else {
+            return Ok(None);
+        };
+        let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok());
+        let status = status.ok_or(Http1Error::Malformed(INVALID_STATUS))?;
+
+        let (mut headers, mut stated) = (recycled(spare), StatedFraming::default());
+        headers.reserve(parsed.headers.len());
+        for field in &*parsed.headers {
+            let name = HeaderName::from_bytes(field.name.as_bytes()).ok();
+            let value = HeaderValue::from_maybe_shared(input.slice_ref(field.value)).ok();
+            let (name, value) = name.zip(value).ok_or(Http1Error::Malformed(INVALID_HEADER))?;
+            stated.note(&name, &value);
+            headers.append(name, value);
+        }
+        let is_old = parsed.version == Some(0);
+        let has_no_body = self.is_for_head_request
+            || status.is_informational()
+            || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+        let decoder = if has_no_body {
+            BodyDecoder::of_length(0)
+        } else {
+            stated.decoder(&headers, is_old)?
+        };
+        if stated.has_hop_by_hop {
+            // A 426 is of no use without the protocol that it asks for.
+            let names_protocol =
+                matches!(status, StatusCode::SWITCHING_PROTOCOLS | StatusCode::UPGRADE_REQUIRED);
+            fields::remove_hop_by_hop(&mut headers, names_protocol);
+        }
+        if stated.has_coding || stated.lengths > 1 {
+            framing::normalize(&mut headers).map_err(Http1Error::Malformed)?;
+        }
+
+        let mut response = Response::default();
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.version_mut() = if is_old { Version::HTTP_10 } else { Version::HTTP_11 };
+        if let Some(own) = parsed.reason.filter(|own| Some(*own) != status.canonical_reason())
+            && let Ok(reason) = ReasonPhrase::try_from(own.as_bytes())
+        {
+            response.extensions_mut().insert(reason);
+        }
+        let lines = memchr::memchr(b'\n', input).map_or(0, |end| end + 1);
+        response.extensions_mut().insert(HeaderCase::of_lines(input.slice(lines..length)));
+        let StatedFraming { says_close, says_keep_alive, .. } = stated;
+        let keeps_alive = !says_close && (says_keep_alive || !is_old);
+        Ok(Some((length, ResponseHead { response, decoder, keeps_alive, says_close })))
+    }
+}
+
+impl StatedFraming {
+    fn note(&mut self, name: &HeaderName, value: &HeaderValue) {
+        let members = || value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+        self.has_hop_by_hop |= fields::may_be_hop_by_hop(name, value);
+        match *name {
+            CONTENT_LENGTH => self.lengths += members().count(),
+            TRANSFER_ENCODING => self.has_coding = true,
+            CONNECTION => {
+                for option in members() {
+                    self.says_close |= option.eq_ignore_ascii_case(b"close");
+                    self.says_keep_alive |= option.eq_ignore_ascii_case(b"keep-alive");
                 }
-                (HeadProgress::Fields { is_interim: false }, Some([])) => HeadProgress::Done,
-                (fields @ HeadProgress::Fields { is_interim: false }, Some(line)) => {
-                    self.case_recorder.note(line);
-                    fields
-                }
-                (unchanged, _) => unchanged,
+            }
+            _ => {}
+        }
+    }
+
+    fn decoder(&self, headers: &HeaderMap, is_old: bool) -> Result<BodyDecoder, Http1Error> {
+        if self.has_coding {
+            return match fields::members(headers, &TRANSFER_ENCODING).last() {
+                _ if is_old => Err(Http1Error::Malformed("Transfer-Encoding in HTTP/1.0")),
+                Some(last) if last.eq_ignore_ascii_case(b"chunked") => Ok(BodyDecoder::chunked()),
+                _ => Ok(BodyDecoder::until_close()),
             };
         }
+        if self.lengths == 0 {
+            return Ok(BodyDecoder::until_close());
+        }
+        let length = fields::content_length(headers);
+        length.map(BodyDecoder::of_length).ok_or(Http1Error::Malformed("invalid content-length"))
     }
+}
 
-    pub fn take_header_case(&mut self) -> HeaderCase {
-        self.case_recorder.take()
+const INVALID_HEADER: &str = "invalid HTTP header";
+const INVALID_STATUS: &str = "invalid HTTP status line";
+
+impl From<httparse::Error> for Http1Error {
+    fn from(error: httparse::Error) -> Self {
+        match error {
+            httparse::Error::Version => Self::OtherVersion,
+            httparse::Error::Status => Self::Malformed(INVALID_STATUS),
+            httparse::Error::TooManyHeaders => Self::HeadTooLarge,
+            _ => Self::Malformed(INVALID_HEADER),
+        }
     }
+}
+
+/// Up to the end of the first blank line.
+pub fn head_length(bytes: &[u8]) -> Option<usize> {
+    memchr::memchr_iter(b'\n', bytes).find_map(|end| match bytes[end + 1..] {
+        [b'\n', ..] => Some(end + 2),
+        [b'\r', b'\n', ..] => Some(end + 3),
+        _ => None,
+    })
+}
+
+fn within_limit(length: usize) -> Result<(), Http1Error> {
+    if length > MAX_HEAD_BYTES as usize { Err(Http1Error::HeadTooLarge) } else { Ok(()) }
 }

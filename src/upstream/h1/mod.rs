@@ -1,235 +1,236 @@
 //! Requests over HTTP/1, one at a time on each connection.
+//!
+//! An exchange runs in its request's task, and an idle connection has no task and no buffer.
 
+mod connection;
+mod decoder;
+mod download;
 mod head;
-mod io;
-mod trailers;
+mod idle;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+mod repair;
+mod upload;
 
-use std::cell::RefCell;
 use std::future::poll_fn;
-use std::pin::pin;
-use std::rc::{Rc, Weak};
-use std::time::Duration;
+use std::io;
+use std::rc::Rc;
+use std::task::{Poll, ready};
 
+use bytes::Bytes;
 use http::header::{CONNECTION, UPGRADE};
-use http::{StatusCode, Version};
-use hyper::body::Incoming;
-use hyper::client::conn::TrySendError;
-use hyper::client::conn::http1::{Builder, SendRequest};
-use hyper_util::rt::TokioIo;
+use http::{HeaderMap, Method, StatusCode, Version};
 use tokio::time::Instant;
 
-use self::io::{ExchangeGuard, Http1Socket, SharedExchange};
+use self::connection::{Http1Connection, Lease};
+use self::head::{HeadReader, ResponseHead};
+pub use self::idle::IdleConnections;
+use self::upload::Upload;
 use super::failure::{self, SendFailure};
-use super::framing;
 use super::pool::Pool;
-use crate::http::loops;
-use crate::http::{
-    Body, MAX_BUFFER_BYTES, MAX_FIELDS, MAX_HEAD_BYTES, Problem, ProxyError, Request, Response,
-    fields,
-};
+use super::replay::BodyRecording;
+use crate::http::{Body, Problem, ProxyError, Request, RequestClass, Response, fields, loops};
 use crate::net::AddressSource;
-use crate::net::tls::Alpn;
+use crate::net::tls::TlsFailure;
 
-const MAX_IDLE_CONNECTIONS: usize = 1024;
-
-struct Http1Connection {
-    sender: SendRequest<Body>,
-    /// Holds the connection during an exchange, until its task returns it to the pool.
-    busy: Rc<RefCell<Option<Http1Connection>>>,
-    exchange: SharedExchange,
-}
-
-pub struct Idle {
-    connection: Http1Connection,
-    since: Instant,
-}
-
-impl Idle {
-    pub fn is_usable(&self, now: Instant, max_idle_time: Duration) -> bool {
-        now.saturating_duration_since(self.since) < max_idle_time
-            && self.connection.sender.is_ready()
-    }
+#[derive(Debug, thiserror::Error)]
+enum Http1Error {
+    /// Not a byte of a response came.
+    #[error("the connection ended before the response")]
+    Unanswered(#[source] Option<io::Error>),
+    #[error("the connection ended in the middle of the response")]
+    Cut(#[source] Option<io::Error>),
+    #[error("the response's head is too large")]
+    HeadTooLarge,
+    #[error("the response is not HTTP/1")]
+    OtherVersion,
+    /// Names the part that is invalid, and quotes nothing of the response.
+    #[error("the upstream's response is malformed: {0}")]
+    Malformed(&'static str),
+    #[error("the upstream switched protocols without being asked")]
+    UnaskedUpgrade,
+    #[error("the request's body is malformed or cut short")]
+    BadUpload,
 }
 
 pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, SendFailure> {
-    let (version, now) = (request.version(), request.now());
-    let wants_upgrade = request.headers().contains_key(UPGRADE);
-    let can_repeat = request.is_safe() && request.body().is_empty();
-    let max_idle_time = pool.max_idle_time(can_repeat);
+    let is_read = request.is_safe() || request.class() == RequestClass::Read;
+    let has_body = !request.body().is_empty();
+    let can_repeat = is_read && (!has_body || BodyRecording::can_hold(&request));
 
-    let (mut response, guard) = 'answered: {
-        let mut idle =
-            (!pool.has_queue()).then(|| take_idle(pool, version, now, max_idle_time)).flatten();
-        // The login is on the caller's one private connection, which may be finishing an exchange.
-        let is_full = || pool.is_full() || (pool.is_private && pool.connections() > 0);
-        if idle.is_none() && (is_full() || pool.has_queue()) {
-            let take = || {
-                let idle = take_idle(pool, version, Instant::now(), max_idle_time);
-                if idle.is_none() && pool.is_full() {
-                    // Close idle HTTP/2 connections to make room.
-                    pool.http2.borrow_mut().retain(|connection| connection.is_busy());
-                }
-                (idle.is_some() || !is_full()).then_some(idle)
-            };
-            idle = match Box::pin(pool.wait_for(request.hints().has_choice, take)).await {
-                Ok(idle) => idle,
-                Err(_) if !pool.is_full() && pool.is_private => None,
-                Err(problem) => return Err(SendFailure::unsent(problem, request)),
-            };
-        }
-        if let Some(connection) = idle {
-            let guard = ExchangeGuard::new(&connection.exchange);
-            if !can_repeat {
-                connection.exchange.lock().checks_for_close = true;
-            }
-            let mut failed = match connection.send(&mut request).await {
-                Ok(response) => break 'answered (response, guard),
-                Err(failed) => failed,
-            };
-            let again = guard.restore(request, failed.take_message(), can_repeat);
-            request = again.ok_or_else(|| failure::of_exchange(&pool.address, failed.error()))?;
-        }
-        Box::pin(send_on_new_connection(pool, request)).await?
-    };
-
-    response.extensions_mut().insert(guard.take_header_case());
-    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-    // A 426 is of no use without the protocol that it asks for.
-    let names_protocol = is_upgrade || response.status() == StatusCode::UPGRADE_REQUIRED;
-    fields::remove_hop_by_hop(response.headers_mut(), names_protocol);
-    framing::normalize(response.headers_mut())?;
-    if is_upgrade {
-        guard.complete();
-        return Ok(Box::pin(into_tunnel(response, wants_upgrade)).await?);
+    let mut idle =
+        if pool.has_queue() { None } else { pool.idle.take(pool, request.now(), can_repeat) };
+    if idle.is_none() && (is_full(pool) || pool.has_queue()) {
+        idle = match Box::pin(wait_for_room(pool, request.hints().has_choice, can_repeat)).await {
+            Ok(idle) => idle,
+            Err(problem) => return Err(SendFailure::unsent(problem, request)),
+        };
     }
-    Ok(response.map(|body| guard.follow(body)))
+    if let Some(connection) = idle {
+        let recording = (can_repeat && has_body).then(|| BodyRecording::record(request.body_mut()));
+        // A write that waited for the outbox could meet a close that came meanwhile.
+        let error = match exchange(connection, &mut request, can_repeat).await {
+            Ok((response, _)) => return Ok(response),
+            Err(error) => error,
+        };
+        // The server may have closed the connection as idle, just as the request was on its way.
+        let has_lost_race = can_repeat && matches!(error, Http1Error::Unanswered(_));
+        match recording.map_or(Some(Body::Empty), BodyRecording::rewind) {
+            Some(body) if has_lost_race => *request.body_mut() = body,
+            _ => return Err(error.into_problem(pool).into()),
+        }
+    }
+    Box::pin(send_on_new_connection(pool, request)).await
 }
 
-/// Whether a connection wrapped the request's body to capture trailers, then returned it unsent.
-pub fn has_begun_upload(request: &Request) -> bool {
-    request.extensions().get::<trailers::RequestTrailers>().is_some()
+/// A login is on the caller's one private connection, which may be finishing an exchange.
+fn is_full(pool: &Pool) -> bool {
+    pool.is_full() || (pool.is_private && pool.connections() > 0)
 }
 
-fn take_idle(
+/// Gives an idle connection, or `None` when a new one may be opened.
+async fn wait_for_room(
     pool: &Pool,
-    version: Version,
-    now: Instant,
-    max_idle_time: Duration,
-) -> Option<Http1Connection> {
-    let mut idle = pool.idle.borrow_mut();
-    // An expired connection is closed too, since a new one is about to replace it.
-    let newest =
-        std::iter::from_fn(|| idle.pop_back()).find(|one| one.connection.sender.is_ready())?;
-    // After an HTTP/1.0 response hyper sends only HTTP/1.0, and silently drops a chunked body.
-    let would_downgrade =
-        version != Version::HTTP_10 && newest.connection.exchange.lock().received.is_http_1_0;
-    (newest.is_usable(now, max_idle_time) && !would_downgrade).then_some(newest.connection)
+    has_choice: bool,
+    can_repeat: bool,
+) -> Result<Option<Rc<Http1Connection>>, Problem> {
+    let take = || {
+        let idle = pool.idle.take(pool, Instant::now(), can_repeat);
+        if idle.is_none() && pool.is_full() {
+            // Close idle HTTP/2 connections to make room.
+            pool.http2.borrow_mut().retain(|connection| connection.is_busy());
+        }
+        (idle.is_some() || !is_full(pool)).then_some(idle)
+    };
+    match pool.wait_for(has_choice, take).await {
+        Err(_) if pool.is_private && !pool.is_full() => Ok(None),
+        waited => waited,
+    }
 }
 
 async fn send_on_new_connection(
     pool: &Rc<Pool>,
     mut request: Request,
-) -> Result<(http::Response<Incoming>, ExchangeGuard), SendFailure> {
+) -> Result<Response, SendFailure> {
     if pool.source == AddressSource::Endpoint && pool.connections() >= loops::SUSPICIOUS_CONNECTIONS
     {
         loops::mark(request.headers_mut());
     }
-    let (shows_keep_alive, dial_by) =
-        (request.version() == Version::HTTP_11, request.hints().dial_by);
-    let connection = match pool.dial_by(dial_by, Http1Connection::open(pool)).await {
+    let connection = match pool.dial_by(request.hints().dial_by, Http1Connection::open(pool)).await
+    {
         Ok(connection) => connection,
         Err(problem) => return Err(SendFailure::unsent(problem, request)),
     };
-    let guard = ExchangeGuard::new(&connection.exchange);
-    match connection.send(&mut request).await {
-        Ok(response) => {
-            if shows_keep_alive
-                && response.status().is_success()
-                && !fields::is_event_stream(response.headers())
-            {
-                pool.note_first_answer(fields::lists(response.headers(), &CONNECTION, "close"));
-            }
-            Ok((response, guard))
-        }
-        Err(mut failed) => Err(SendFailure {
-            unsent: guard.restore(request, failed.take_message(), false),
-            problem: failure::of_exchange(&pool.address, failed.error()),
-        }),
-    }
-}
-
-async fn into_tunnel(
-    mut response: http::Response<Incoming>,
-    was_asked_for: bool,
-) -> Result<Response, Problem> {
-    let upgraded = hyper::upgrade::on(&mut response).await.ok().filter(|_| was_asked_for);
-    let parts = upgraded.and_then(|upgraded| upgraded.downcast::<TokioIo<Http1Socket>>().ok());
-    let parts = parts.ok_or_else(|| {
-        Problem::new(ProxyError::Protocol, "the upstream switched protocols without being asked")
-    })?;
-    let mut stream = parts.io.into_inner().stream;
-    stream.unread(&parts.read_buf);
-    Ok(response.map(|_| Body::tunnel(stream)))
-}
-
-impl Http1Connection {
-    async fn open(pool: &Rc<Pool>) -> Result<Self, Problem> {
-        let (stream, permit) = pool.dial(Alpn::Http1).await?;
-        let exchange = SharedExchange::default();
-        let socket = Http1Socket::new(stream, &exchange, pool.source);
-        let (sender, driver) = Builder::new()
-            .allow_obsolete_multiline_headers_in_responses(true)
-            .allow_spaces_after_header_name_in_responses(true)
-            .max_headers(MAX_FIELDS)
-            .max_header_size(MAX_HEAD_BYTES as usize)
-            .max_buf_size(MAX_BUFFER_BYTES as usize)
-            .handshake(TokioIo::new(socket))
-            .await
-            .map_err(|error| failure::of_exchange(&pool.address, &error))?;
-
-        let busy = Rc::new(RefCell::new(None));
-        let (slot, pool) = (Rc::clone(&busy), Rc::downgrade(pool));
-        tokio::task::spawn_local(async move {
-            let mut driver = pin!(driver.with_upgrades());
-            // hyper also reports an error to the request in progress, if there is one.
-            let _ = poll_fn(|cx| {
-                let polled = driver.as_mut().poll(cx);
-                return_if_free(&slot, &pool);
-                polled
-            })
-            .await;
-            slot.take();
-            drop(permit);
-        });
-        Ok(Self { sender, busy, exchange })
-    }
-
-    fn send(
-        mut self,
-        request: &mut Request,
-    ) -> impl Future<Output = Result<http::Response<Incoming>, TrySendError<http::Request<Body>>>> + use<>
+    let (response, says_close) = exchange(connection, &mut request, false)
+        .await
+        .map_err(|error| error.into_problem(pool))?;
+    if request.version() == Version::HTTP_11
+        && response.status().is_success()
+        && !fields::is_event_stream(response.headers())
     {
-        self.exchange.lock().begin(request);
-        let response = self.sender.try_send_request(request.take_message());
-        if !self.sender.is_closed() {
-            Rc::clone(&self.busy).replace(Some(self));
+        pool.note_first_answer(says_close);
+    }
+    Ok(response)
+}
+
+/// Also says whether the server asked to close. The request keeps its head until a response begins.
+async fn exchange(
+    connection: Rc<Http1Connection>,
+    request: &mut Request,
+    may_defer: bool,
+) -> Result<(Response, bool), Http1Error> {
+    let lease = Lease::new(connection, request.waiting_caller().cloned());
+    let mut upload = Upload::begin(&lease, request);
+    if may_defer && upload.is_none() {
+        lease.defer_write();
+    }
+    let headers = request.headers();
+    let wants_upgrade = headers.contains_key(UPGRADE);
+    let asks_to_stay =
+        request.version() == Version::HTTP_11 || fields::lists(headers, &CONNECTION, "keep-alive");
+
+    let mut reader = HeadReader::new(request.method() == Method::HEAD);
+    let (mut input, mut has_begun) = (Bytes::new(), false);
+    let head = poll_fn(|cx| {
+        if let Some(own) = &mut upload
+            && own.poll(cx)?.is_ready()
+        {
+            upload = None;
         }
-        response
+        loop {
+            while input.is_empty() {
+                let ended = if has_begun { Http1Error::Cut } else { Http1Error::Unanswered };
+                input = match ready!(lease.poll_read(cx)) {
+                    Ok(piece) if !piece.is_empty() => piece,
+                    _ if lease.ends_with_caller(cx) => return Poll::Pending,
+                    other => return Poll::Ready(Err(ended(other.err()))),
+                };
+            }
+            has_begun = true;
+            // The request's table is reused, since it can no longer be sent again.
+            match reader.read(&mut input, request.headers_mut())? {
+                Some(head) if head.is_interim() => {
+                    request.pass_on_interim(head.response.status(), head.response.headers());
+                }
+                Some(head) => return Poll::Ready(Ok(head)),
+                None => {}
+            }
+        }
+    })
+    .await?;
+
+    if head.response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let upgrading = upgrade(lease, head, input, upload, wants_upgrade);
+        return Ok((Box::pin(upgrading).await?, false));
+    }
+    if let Some(upload) = upload {
+        tokio::task::spawn_local(upload.finish_beside_response());
+    }
+    let ResponseHead { mut response, decoder, keeps_alive, says_close } = head;
+    *response.body_mut() = download::body(lease, decoder, input, keeps_alive && asks_to_stay);
+    Ok((response, says_close))
+}
+
+async fn upgrade(
+    lease: Lease,
+    head: ResponseHead,
+    input: Bytes,
+    upload: Option<Box<Upload>>,
+    was_asked_for: bool,
+) -> Result<Response, Http1Error> {
+    if !was_asked_for {
+        return Err(Http1Error::UnaskedUpgrade);
+    }
+    if let Some(mut upload) = upload {
+        poll_fn(|cx| upload.poll(cx)).await?;
+    }
+    let mut stream = lease.into_stream().ok_or(Http1Error::Cut(None))?;
+    stream.unread(&input);
+    Ok(head.response.map(|_| Body::tunnel(stream)))
+}
+
+impl Http1Error {
+    fn into_problem(self, pool: &Pool) -> Problem {
+        let problem = match &self {
+            Self::BadUpload => return Problem::bad_body(),
+            Self::Unanswered(_) | Self::Cut(_) => {
+                TlsFailure::behind(&self).map_or_else(Problem::closed_early, Problem::from)
+            }
+            Self::HeadTooLarge => Problem::response_head_too_large(),
+            Self::OtherVersion => Problem::other_version(),
+            Self::Malformed(_) | Self::UnaskedUpgrade => {
+                Problem::new(ProxyError::Protocol, self.to_string())
+            }
+        };
+        failure::log(&pool.address, &self);
+        problem
     }
 }
 
-fn return_if_free(slot: &RefCell<Option<Http1Connection>>, pool: &Weak<Pool>) {
-    let free = slot.borrow_mut().take_if(|connection| {
-        connection.sender.is_ready() && !connection.exchange.lock().is_unflushed
-    });
-    if let Some((connection, pool)) = free.zip(pool.upgrade()) {
-        let mut idle = pool.idle.borrow_mut();
-        if idle.len() == MAX_IDLE_CONNECTIONS {
-            idle.pop_front();
-        }
-        idle.push_back(Idle { connection, since: Instant::now() });
-        pool.capacity.note_freed();
-    }
+/// Empties a table of fields for its next use, and keeps its room.
+fn recycled(headers: &mut HeaderMap) -> HeaderMap {
+    headers.clear();
+    std::mem::take(headers)
 }
 
 #[cfg(test)]

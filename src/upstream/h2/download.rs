@@ -10,17 +10,20 @@ use http_body::{Frame, SizeHint};
 
 use super::OpenStream;
 use crate::http::grpc::{self, Code};
-use crate::http::{Body, BodyError};
+use crate::http::{Body, BodyError, MAX_SEND_QUEUE_BYTES};
+use crate::memory::Reservation;
 
 pub(super) struct Http2Download {
     body: Body,
     is_grpc: bool,
-    _stream: Rc<OpenStream>,
+    stream: Rc<OpenStream>,
+    /// Until the reader asks for more and there is none, the server may have filled its window.
+    unread: Reservation,
 }
 
 impl Http2Download {
     pub fn new(body: Body, stream: Rc<OpenStream>, is_grpc: bool) -> Self {
-        Self { body, is_grpc, _stream: stream }
+        Self { body, is_grpc, stream, unread: Reservation::default() }
     }
 }
 
@@ -32,7 +35,11 @@ impl http_body::Body for Http2Download {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        match Pin::new(&mut self.body).poll_frame(cx) {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        let has_more = matches!(polled, Poll::Ready(Some(Ok(_)))) && !self.body.is_empty();
+        let most = self.stream.connection.window + MAX_SEND_QUEUE_BYTES;
+        self.unread.resize(if has_more { most } else { 0 });
+        match polled {
             // A gRPC client that loses its connection reports UNAVAILABLE, which it may retry. The
             // caller's own connection lives on, and a reset on it would be reported as INTERNAL.
             Poll::Ready(Some(Err(error))) if self.is_grpc && grpc::reset_code(&error).is_none() => {

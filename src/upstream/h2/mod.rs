@@ -24,9 +24,10 @@ use super::pool::{Pool, PoolCapacity};
 use super::replay::ReplayableRequest;
 use crate::http::loops;
 use crate::http::{
-    Body, BodyWatcher, CONNECTION_WINDOW, Dialect, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Problem,
-    Request, Response, h2_cause, timeouts,
+    Body, BodyWatcher, CONNECTION_WINDOW, Dialect, MAX_HEAD_BYTES, MAX_SEND_QUEUE_BYTES, Problem,
+    ProxyError, Request, Response, UPLOAD_WINDOW, h2_cause, timeouts,
 };
+use crate::memory::{self, Promise, Reservation, SMALL_BYTES};
 use crate::net::tls::Alpn;
 use crate::net::{AddressSource, DialError};
 
@@ -41,6 +42,8 @@ pub struct Http2Connection {
     sender: OnceCell<Result<SendRequest<Body>, Problem>>,
     stream_limit: Rc<Cell<usize>>,
     streams: Cell<usize>,
+    /// Of each stream. hyper cannot change it, so a smaller window takes another connection.
+    window: usize,
     /// Uploads blocked by flow control. They may have used up the whole connection's window.
     stalled_uploads: Cell<usize>,
     is_going_away: Cell<bool>,
@@ -61,7 +64,7 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Sen
             Ok(connection) => Rc::new(OpenStream::on(connection)),
             Err(problem) => return Err(SendFailure::unsent(problem, request)),
         };
-        let connection = &stream.0;
+        let connection = &stream.connection;
         let is_reused = connection.sender.initialized();
         let connected = async {
             connection.sender.get_or_init(|| Box::pin(connection.connect(pool))).await.clone()
@@ -75,13 +78,18 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Sen
         let (has_body, is_safe) = (!request.body().is_empty(), request.is_safe());
         let replay = ReplayableRequest::of(&mut request);
         if has_body {
-            let upload = Http2Upload { stream: Rc::clone(&stream), is_stalled: false };
+            let upload = Http2Upload {
+                stream: Rc::clone(&stream),
+                is_stalled: false,
+                unread: Reservation::default(),
+            };
             request.body_mut().watch(upload);
         }
-        let mut failed = match sender.try_send_request(request.take_message()).await {
+        let mut failed = match sender.try_send_request(std::mem::take(&mut *request)).await {
             Ok(response) => {
                 let mut response = response.map(Body::Incoming);
-                framing::normalize(response.headers_mut())?;
+                framing::normalize(response.headers_mut())
+                    .map_err(|cause| Problem::new(ProxyError::Protocol, cause))?;
                 let is_grpc = hints.dialect == Dialect::Grpc
                     && Dialect::of(response.headers()) == Dialect::Grpc;
                 return Ok(
@@ -125,14 +133,17 @@ fn connection_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Http2Co
         connection.streams.get() < connection.stream_limit.get()
             && connection.stalled_uploads.get() == 0
     };
-    if let Some(connection) = http2.iter().find(has_room) {
+    // A login stays on its connection, and a full pool has to make do with those that it has.
+    let (window, may_choose) = (memory::window_size(), !pool.is_private && !pool.is_full());
+    let suits = |connection: &&Rc<Http2Connection>| !may_choose || connection.window == window;
+    if let Some(connection) = http2.iter().filter(suits).find(has_room) {
         // The connection may have room for the next queued call too.
         pool.capacity.note_freed();
         return Some(Rc::clone(connection));
     }
     if pool.is_full() {
         // Close an idle HTTP/1 connection to make room.
-        pool.idle.borrow_mut().pop_front();
+        pool.idle.close_oldest();
         return None;
     }
     let busy: usize = http2.iter().map(|connection| connection.streams.get()).sum();
@@ -150,6 +161,7 @@ impl Http2Connection {
             sender: OnceCell::new(),
             stream_limit: Rc::new(Cell::new(MAX_STREAMS)),
             streams: Cell::new(0),
+            window: memory::window_size(),
             stalled_uploads: Cell::new(0),
             is_going_away: Cell::new(false),
             last_used: Cell::new(Instant::now()),
@@ -162,8 +174,9 @@ impl Http2Connection {
         let (stream, permit) = pool.dial(Alpn::Http2).await?;
         let (socket, watchdog) = ProbedSocket::new(stream, pool.is_mesh());
         let late = |_| Err(failure::of_dial(&pool.address, &DialError::TimedOut));
-        let (sender, driver) =
-            timeout(HANDSHAKE_TIMEOUT, handshake(pool, socket)).await.unwrap_or_else(late)?;
+        let (sender, driver) = timeout(HANDSHAKE_TIMEOUT, handshake(pool, socket, self.window))
+            .await
+            .unwrap_or_else(late)?;
         let Some(mut driver) = driver else { return Ok(sender) };
 
         let stream_limit = Rc::clone(&self.stream_limit);
@@ -215,6 +228,7 @@ type Driver = Connection<TokioIo<ProbedSocket>, Body, Executor>;
 async fn handshake(
     pool: &Pool,
     socket: ProbedSocket,
+    window: usize,
 ) -> Result<(SendRequest<Body>, Option<Driver>), Problem> {
     let (executor, failed) =
         (Executor::default(), |error| failure::of_exchange(&pool.address, &error));
@@ -223,8 +237,8 @@ async fn handshake(
         // that cannot be repeated.
         .initial_max_send_streams(0)
         .max_header_list_size(MAX_HEAD_BYTES)
-        .max_send_buf_size(MAX_BUFFER_BYTES as usize)
-        .initial_stream_window_size(MAX_BUFFER_BYTES)
+        .max_send_buf_size(MAX_SEND_QUEUE_BYTES)
+        .initial_stream_window_size(u32::try_from(window).ok())
         .initial_connection_window_size(CONNECTION_WINDOW)
         .handshake(TokioIo::new(socket))
         .await
@@ -253,7 +267,7 @@ async fn watch(connection: Weak<Http2Connection>, pool: Weak<Pool>, watchdog: Wa
         // If a new connection is silent too, the server is only busy, and may yet answer its calls.
         let is_server_busy = match pool.dial(Alpn::Http2).await {
             Ok((stream, _permit)) => {
-                let greeted = handshake(&pool, ProbedSocket::new(stream, false).0);
+                let greeted = handshake(&pool, ProbedSocket::new(stream, false).0, SMALL_BYTES);
                 timeout(liveness::GREETING_TIMEOUT, greeted).await.is_err()
             }
             Err(_) => false,
@@ -284,36 +298,46 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for Executor {
 }
 
 /// Counts as one of a connection's streams until both bodies are done.
-struct OpenStream(Rc<Http2Connection>);
+struct OpenStream {
+    connection: Rc<Http2Connection>,
+    _window: Promise,
+}
 
 impl OpenStream {
     fn on(connection: Rc<Http2Connection>) -> Self {
         connection.streams.update(|count| count + 1);
-        Self(connection)
+        Self { _window: Promise::of(connection.window), connection }
     }
 }
 
 impl Drop for OpenStream {
     fn drop(&mut self) {
-        self.0.streams.update(|count| count - 1);
-        self.0.last_used.set(Instant::now());
-        self.0.capacity.note_freed();
+        self.connection.streams.update(|count| count - 1);
+        self.connection.last_used.set(Instant::now());
+        self.connection.capacity.note_freed();
     }
 }
 
 struct Http2Upload {
     stream: Rc<OpenStream>,
     is_stalled: bool,
+    /// While it is stalled, the caller fills its window.
+    unread: Reservation,
 }
 
 impl BodyWatcher for Http2Upload {
     /// hyper polls again at once unless it is waiting for room to send the last frame.
     fn polled(&mut self, gave_frame: bool) {
         let was_stalled = std::mem::replace(&mut self.is_stalled, gave_frame);
-        let stalled = &self.stream.0.stalled_uploads;
+        self.unread.resize(if gave_frame {
+            UPLOAD_WINDOW as usize + MAX_SEND_QUEUE_BYTES
+        } else {
+            0
+        });
+        let stalled = &self.stream.connection.stalled_uploads;
         stalled.update(|count| count + usize::from(gave_frame) - usize::from(was_stalled));
         if was_stalled && stalled.get() == 0 {
-            self.stream.0.capacity.note_freed();
+            self.stream.connection.capacity.note_freed();
         }
     }
 }

@@ -96,6 +96,11 @@ impl Framing {
         self.heads == number && self.is_at_end_of_head
     }
 
+    /// Whether no head has come after the `number`th request's.
+    pub fn is_last(&self, number: u64) -> bool {
+        self.heads == number
+    }
+
     pub fn take_header_case(&mut self, number: u64) -> HeaderCase {
         self.header_cases.pop_front_if(|(own, _)| *own <= number).unwrap_or_default().1
     }

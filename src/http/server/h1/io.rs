@@ -7,9 +7,8 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
 use http::HeaderMap;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::framing::{Framing, Position};
@@ -18,11 +17,13 @@ use crate::http::Tunnel;
 use crate::http::fields::{self, LAST_CHUNK};
 use crate::http::header_case::HeaderCase;
 use crate::http::server::timeouts::Activity;
+use crate::memory;
 use crate::net::outbox::{self, Deferred};
 use crate::net::{MAX_JOINED_BYTES, Stream};
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 const MAX_OWN_BYTES: usize = 64 << 10;
+const HYPERS_FIRST_BUFFER: usize = 8 << 10;
 
 pub struct Http1Io {
     /// Taken when hyper is done.
@@ -60,13 +61,13 @@ pub enum ContinueState {
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Output {
     /// The sidecar's own bytes, which go out before hyper's next ones.
-    pub own: BytesMut,
+    pub own: Vec<u8>,
     /// Whether the outbox is going to send `own`.
     is_deferred: bool,
     /// Set when hyper is about to write a response's head.
     pub next_head: Option<PendingHead>,
     /// The last chunk with trailers, which replaces hyper's.
-    last_chunk: Option<BytesMut>,
+    last_chunk: Option<Vec<u8>>,
     /// Whether hyper may be partway through writing.
     pub is_unflushed: bool,
     /// Whether it is too late for a 1xx response.
@@ -84,7 +85,7 @@ pub struct Output {
 /// What goes out in place of the head that hyper writes.
 pub enum PendingHead {
     Respelled(HeaderCase),
-    /// The head is already at the end of `Output::own`.
+    /// The head is already at the end of `Output::own`, and perhaps the body too.
     Ready,
 }
 
@@ -138,6 +139,7 @@ impl Http1Io {
             && self.output.own.len() < MAX_OWN_BYTES
         {
             self.output.own.extend_from_slice(head);
+            self.task.wake_by_ref();
         }
     }
 
@@ -180,7 +182,7 @@ impl Http1Io {
             Poll::Pending => 0,
         };
         let of_own = written.min(own.len());
-        own.advance(of_own);
+        own.drain(..of_own);
         Ok(hypers.len() + written - of_own)
     }
 
@@ -189,7 +191,7 @@ impl Http1Io {
             let stream = self.stream.as_mut().ok_or(io::ErrorKind::NotConnected)?;
             match ready!(Pin::new(stream).poll_write(cx, &self.output.own))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                written => self.output.own.advance(written),
+                written => drop(self.output.own.drain(..written)),
             }
         }
         Poll::Ready(Ok(()))
@@ -219,7 +221,9 @@ impl AsyncRead for HyperIo {
     ) -> Poll<io::Result<()>> {
         let io = &mut *self.0.borrow_mut();
         let start = buffer.filled().len();
-        ready!(io.stream()?.poll_read(cx, buffer))?;
+        // hyper doubles its buffer after each read that fills it, so this stops one byte short.
+        let most = memory::read_size().max(HYPERS_FIRST_BUFFER) - 1;
+        ready!(Pin::new(&mut io.stream()?.take(most as u64)).poll_read(cx, buffer))?;
         let before = io.framing.position();
         io.framing.feed(&buffer.filled()[start..]);
         // The head timeout starts at the first byte. For a complete request, `admit` sets the time.
@@ -262,7 +266,7 @@ impl AsyncWrite for HyperIo {
                 return Poll::Ready(Ok(only.len()));
             }
             if let Some(last_chunk) = io.output.last_chunk.take_if(|_| **only == *LAST_CHUNK) {
-                io.output.own.unsplit(last_chunk);
+                io.output.own.extend(last_chunk);
                 return Poll::Ready(Ok(only.len()));
             }
         }

@@ -6,9 +6,10 @@ mod io;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod reply;
-mod stored_head;
 pub(super) mod takeover;
 mod upload;
+mod watch;
+mod whole;
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -16,12 +17,10 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::task::Poll;
 
-use bytes::BytesMut;
 use http::header::CONNECTION;
-use http::{HeaderMap, StatusCode, Version};
+use http::{HeaderMap, Method, StatusCode, Version};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -31,24 +30,21 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
 use self::framing::Position;
-use self::interim::Interims;
+use self::interim::InterimSink;
 use self::io::{ContinueState, ExchangePhase, Http1Io, HyperIo, PendingHead};
 use self::reply::Http1Reply;
 use self::takeover::LongLived;
 use self::upload::RequestBody;
+use self::watch::CallerWatch;
 use super::body_timeout::{self, BodyTimeout, TimedBody};
 use super::screen::{ConnectionOptions, head_too_large, screen};
-use super::timeouts::{self, Activity};
-use super::{Handler, answer};
+use super::{Handler, answer, timeouts};
 use crate::config::Patience;
 use crate::http::{
     Body, Dialect, MAX_BUFFER_BYTES, MAX_FIELDS, MAX_HEAD_BYTES, Problem, ProxyError, Request,
     Response, StoredResponse, fields,
 };
 use crate::net::{Connections, DrainPhase, Guard, LazyTimer, Stream};
-
-/// A half-close and a hang-up look the same, except that a half-close follows the request at once.
-pub const HALF_CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
 pub enum AfterHttp1 {
     /// A tunnel that has not started yet, so that the HTTP state can be freed first.
@@ -61,7 +57,6 @@ type Running = futures_util::future::LocalBoxFuture<'static, ()>;
 struct Http1Session<H> {
     handler: Rc<H>,
     io: Rc<RefCell<Http1Io>>,
-    interims: Arc<Interims>,
     connections: Arc<Connections>,
     patience: Patience,
 }
@@ -72,6 +67,8 @@ enum End {
     Idle,
     Parked,
     SlowHead,
+    /// Memory is short, and an unfinished head holds some.
+    NoRoomForHead,
     CallerGone,
 }
 
@@ -86,8 +83,7 @@ pub async fn serve<H: Handler>(
     let session = Rc::new(Http1Session {
         patience: handler.patience(),
         handler,
-        io: Rc::new(RefCell::new(Http1Io::new(stream, task.clone()))),
-        interims: Interims::new(task),
+        io: Rc::new(RefCell::new(Http1Io::new(stream, task))),
         connections: Arc::clone(guard.connections()),
     });
     let (end, unparsed) = {
@@ -101,29 +97,11 @@ pub async fn serve<H: Handler>(
                 TokioIo::new(HyperIo(Rc::clone(&session.io))),
                 service_fn(|request| Rc::clone(&session).exchange(request)),
             );
-        let mut watch = CallerWatch {
-            timer,
-            for_head: session.patience.head.0,
-            input_ended: None,
-            gave_up_at: None,
-        };
-        let end = poll_fn(|cx| {
-            session.interims.deliver(&mut session.io.borrow_mut());
-            match Pin::new(&mut connection).poll(cx) {
-                Poll::Ready(ended) => {
-                    Poll::Ready(ended.map_or_else(End::Failed, |()| End::Finished))
-                }
-                Poll::Pending => {
-                    let end = watch.poll(cx, &mut session.io.borrow_mut(), guard.phase());
-                    if let Some(at) = watch.gave_up_at.take()
-                        && let Some(downstream) = session.handler.downstream()
-                        && downstream.gave_up_at.replace(Some(at)).is_none()
-                    {
-                        cx.waker().wake_by_ref();
-                    }
-                    end
-                }
-            }
+        let mut watch =
+            CallerWatch::new(timer, session.patience.head.0, session.handler.downstream());
+        let end = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
+            Poll::Ready(ended) => Poll::Ready(ended.map_or_else(End::Failed, |()| End::Finished)),
+            Poll::Pending => watch.poll(cx, &mut session.io.borrow_mut(), guard.phase()),
         });
         (end.await, connection.into_parts().read_buf)
     };
@@ -142,7 +120,7 @@ impl<H: Handler> Http1Session<H> {
         request: http::Request<Incoming>,
     ) -> impl Future<Output = Result<http::Response<Http1Reply>, Infallible>> {
         let now = Instant::now();
-        let version = request.version();
+        let (version, is_for_head) = (request.version(), request.method() == Method::HEAD);
         let body_timeout = BodyTimeout::of(&request, self.patience.body);
         let admitted = self.admit(request, body_timeout.clone(), now);
         async move {
@@ -160,7 +138,7 @@ impl<H: Handler> Http1Session<H> {
                 (problem.respond(Dialect::Http), true)
             });
             poll_fn(|_| self.io.borrow_mut().poll_flushed()).await;
-            Ok(self.reply(response, version, close))
+            Ok(self.reply(response, version, is_for_head, close))
         }
     }
 
@@ -189,7 +167,8 @@ impl<H: Handler> Http1Session<H> {
 
         let (head, incoming) = request.into_parts();
         let number = io.requests;
-        let interims = (head.version == Version::HTTP_11).then(|| self.interims.sink(number));
+        let interims =
+            (head.version == Version::HTTP_11).then(|| InterimSink::new(&self.io, number));
         let message = http::Request::from_parts(head, Body::Empty);
         let mut request =
             Request::from_http1(message, io.framing.take_header_case(number), interims);
@@ -213,10 +192,10 @@ impl<H: Handler> Http1Session<H> {
         &self,
         mut response: Response,
         version: Version,
+        is_for_head: bool,
         close: bool,
     ) -> http::Response<Http1Reply> {
         let mut io = self.io.borrow_mut();
-        self.interims.deliver(&mut io);
         io.output.has_final_head = true;
         io.tunnel = response.body_mut().take_tunnel();
         io.output.ends_by_closing =
@@ -231,29 +210,27 @@ impl<H: Handler> Http1Session<H> {
             // Nobody can tell whether the body will still come.
             || io.awaits_permission()
             || self.connections.phase() >= DrainPhase::Leaving;
-        io.output.next_head = Some(match response.body() {
-            Body::Wrapped(_)
-                if version == Version::HTTP_11
-                    && response.extensions().get::<LongLived>().is_some()
-                    && io.framing.position() == Position::Between =>
-            {
-                let since = io.since;
-                io.tunnel =
-                    Some(takeover::take_over(&mut response, &mut io.output.own, since).into());
-                PendingHead::Ready
-            }
-            // Otherwise hyper has a `Connection` header of its own to add.
-            Body::Stored(stored) if version == Version::HTTP_11 && !is_last => {
-                let since = io.since;
-                stored_head::write(&mut io.output.own, stored, response.headers(), since);
-                response.headers_mut().clear();
-                PendingHead::Ready
-            }
-            _ => {
-                StoredResponse::unpack(&mut response);
-                PendingHead::Respelled(response.extensions_mut().remove().unwrap_or_default())
-            }
-        });
+        let (since, is_current) = (io.since, version == Version::HTTP_11);
+        // On the last response, hyper has a `Connection` header of its own to add.
+        let head = if is_current
+            && !is_last
+            && whole::write(&mut io.output.own, &mut response, is_for_head, since)
+        {
+            PendingHead::Ready
+        } else if is_current
+            && matches!(response.body(), Body::Wrapped(_))
+            && response.extensions().get::<LongLived>().is_some()
+            && io.framing.position() == Position::Between
+        {
+            let downstream = self.handler.downstream().cloned();
+            let served = takeover::take_over(&mut response, &mut io.output.own, since, downstream);
+            io.tunnel = Some(served.into());
+            PendingHead::Ready
+        } else {
+            StoredResponse::unpack(&mut response);
+            PendingHead::Respelled(response.extensions_mut().remove().unwrap_or_default())
+        };
+        io.output.next_head = Some(head);
         if is_last && io.tunnel.is_none() {
             response.headers_mut().insert(CONNECTION, fields::CLOSE);
         }
@@ -291,6 +268,7 @@ impl<H: Handler> Http1Session<H> {
                 let detail = format!("the request's headers did not arrive within {limit}");
                 Some(Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail))
             }
+            (End::NoRoomForHead, _) => Some(Problem::out_of_memory()),
             (End::Finished | End::Failed(_), _) => None,
         };
         if let Some(problem) = refusal {
@@ -315,90 +293,10 @@ fn unparsable(error: &hyper::Error) -> Problem {
     head_too_large()
 }
 
-pub fn encode_refusal(problem: &Problem) -> BytesMut {
-    let mut bytes = BytesMut::new();
+pub fn encode_refusal(problem: &Problem) -> Vec<u8> {
+    let mut bytes = Vec::new();
     let close = HeaderMap::from_iter([(CONNECTION, fields::CLOSE)]);
-    stored_head::write(&mut bytes, problem.as_json(), &close, Instant::now());
+    whole::write_stored_head(&mut bytes, problem.as_json(), &close, Instant::now());
     bytes.extend_from_slice(&problem.as_json().body);
     bytes
-}
-
-/// Watches for timeouts and hang-ups while hyper is waiting for something else.
-struct CallerWatch {
-    timer: LazyTimer,
-    for_head: Option<Duration>,
-    input_ended: Option<InputEnded>,
-    /// For `Downstream::gave_up_at`.
-    gave_up_at: Option<Instant>,
-}
-
-struct InputEnded {
-    at: Instant,
-    looks_like_hang_up: bool,
-    next_check: Instant,
-    writes_seen: u64,
-}
-
-impl CallerWatch {
-    fn poll(&mut self, cx: &mut Context<'_>, io: &mut Http1Io, phase: DrainPhase) -> Poll<End> {
-        let activity = io.activity(self.for_head);
-        let end = match activity {
-            Activity::Busy => return self.poll_caller_gone(cx, io).map(|()| End::CallerGone),
-            Activity::Idle { .. } if io.uploads.poll_finished(cx).is_pending() => {
-                return Poll::Pending;
-            }
-            Activity::Idle { since } if phase < DrainPhase::Closing => {
-                return self
-                    .timer
-                    .poll(cx, Some(since + timeouts::PARK_AFTER))
-                    .map(|()| End::Parked);
-            }
-            Activity::Idle { .. } => End::Idle,
-            Activity::ReceivingHead { .. } => End::SlowHead,
-        };
-        ready!(self.timer.poll(cx, activity.deadline(phase)));
-        match (end, &io.stream) {
-            (End::Idle, Some(stream)) if !stream.is_silent() => Poll::Pending,
-            (end, _) => Poll::Ready(end),
-        }
-    }
-
-    fn poll_caller_gone(&mut self, cx: &mut Context<'_>, io: &mut Http1Io) -> Poll<()> {
-        let awaits_permission = io.awaits_permission();
-        // Otherwise hyper is reading, or holding back on purpose.
-        if !(awaits_permission || io.framing.position() == Position::Between) {
-            return Poll::Pending;
-        }
-        let Some(stream) = &mut io.stream else { return Poll::Ready(()) };
-        if self.input_ended.is_none() && stream.ahead().is_empty() {
-            match ready!(stream.poll_read_ahead(cx)) {
-                Ok(1..) => {}
-                Ok(0) if !awaits_permission => {
-                    let now = Instant::now();
-                    self.input_ended = Some(InputEnded {
-                        at: now,
-                        looks_like_hang_up: now > io.since + HALF_CLOSE_WITHIN,
-                        next_check: now + HALF_CLOSE_WITHIN,
-                        writes_seen: io.output.writes,
-                    });
-                }
-                Ok(0) | Err(_) => return Poll::Ready(()),
-            }
-        }
-        let Some(ended) = &mut self.input_ended else {
-            // A caller that is tired of waiting for `100 Continue` sends its body anyway.
-            io.decide_upload(ContinueState::Granted);
-            return Poll::Pending;
-        };
-        loop {
-            ready!(self.timer.poll(cx, Some(ended.next_check)));
-            let is_silent = ended.writes_seen == io.output.writes && !io.output.is_unflushed;
-            if (ended.looks_like_hang_up && is_silent) || stream.is_broken() {
-                return Poll::Ready(());
-            }
-            self.gave_up_at = (is_silent && !io.output.has_final_head).then_some(ended.at);
-            ended.writes_seen = io.output.writes;
-            ended.next_check = Instant::now() + HALF_CLOSE_WITHIN;
-        }
-    }
 }

@@ -11,6 +11,7 @@ use http_body::{Frame, SizeHint};
 
 use super::io::{ContinueState, ExchangePhase, Http1Io};
 use crate::http::{Body, BodyError};
+use crate::net::MAX_JOINED_BYTES;
 
 pub struct Http1Reply {
     body: Body,
@@ -18,11 +19,26 @@ pub struct Http1Reply {
     /// Trailers or an error, held until earlier output is flushed, with the flush count at the
     /// time.
     held: Option<Box<(Result<HeaderMap, BodyError>, u64)>>,
+    /// The bytes that hyper has been given since the flush with this count.
+    given: (usize, u64),
 }
 
 impl Http1Reply {
     pub fn new(body: Body, io: Rc<RefCell<Http1Io>>) -> Self {
-        Self { body, io, held: None }
+        Self { body, io, held: None, given: (0, 0) }
+    }
+
+    /// hyper would queue as much as the largest head may take. A slow reader is to hold one piece.
+    fn poll_room(&mut self) -> Poll<()> {
+        let output = &mut self.io.borrow_mut().output;
+        if self.given.1 != output.flushes {
+            self.given = (0, output.flushes);
+        }
+        if self.given.0 < MAX_JOINED_BYTES {
+            return Poll::Ready(());
+        }
+        output.wake_on_flush = true;
+        Poll::Pending
     }
 }
 
@@ -36,11 +52,15 @@ impl http_body::Body for Http1Reply {
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let this = &mut *self;
         if this.held.is_none() {
+            ready!(this.poll_room());
             let end = match ready!(Pin::new(&mut this.body).poll_frame(cx)) {
                 None => return Poll::Ready(None),
                 Some(Ok(frame)) => match frame.into_trailers() {
                     Ok(trailers) => Ok(trailers),
-                    Err(data) => return Poll::Ready(Some(Ok(data))),
+                    Err(data) => {
+                        this.given.0 += data.data_ref().map_or(0, Bytes::len);
+                        return Poll::Ready(Some(Ok(data)));
+                    }
                 },
                 // On an error hyper drops what it has buffered, the status line included.
                 Some(Err(error)) => Err(error),

@@ -3,18 +3,19 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
+use bytes::Buf;
 use http::HeaderMap;
 use http::header::{CONNECTION, TRANSFER_ENCODING};
 use http_body_util::BodyExt;
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::HALF_CLOSE_WITHIN;
-use super::stored_head;
-use crate::http::{Body, Response, StoredResponse, Tunnel, fields};
+use super::watch::{CHECK_EVERY, HALF_CLOSE_WITHIN};
+use super::whole;
+use crate::http::{Body, Downstream, Response, StoredResponse, Tunnel, fields};
 use crate::net::Stream;
 
 /// Marks a response to take over from hyper. It has an unknown length and no trailers, and its
@@ -28,29 +29,39 @@ impl LongLived {
 }
 
 /// Writes the head to `output`, and leaves hyper an empty response.
-pub fn take_over(response: &mut Response, output: &mut BytesMut, asked: Instant) -> Tunnel {
+pub fn take_over(
+    response: &mut Response,
+    output: &mut Vec<u8>,
+    asked: Instant,
+    downstream: Option<Rc<Downstream>>,
+) -> Tunnel {
     let (mut head, body) = std::mem::take(response).into_parts();
     head.headers.insert(TRANSFER_ENCODING, http::HeaderValue::from_static("chunked"));
     head.headers.insert(CONNECTION, fields::CLOSE);
-    stored_head::write(
+    whole::write_stored_head(
         output,
         &StoredResponse::as_spelled(head, b"", asked),
         &HeaderMap::new(),
         asked,
     );
     response.headers_mut().insert(CONNECTION, fields::CLOSE);
-    Tunnel::Served(Box::new(move |caller| Box::pin(serve(caller, body, asked))))
+    Tunnel::Served(Box::new(move |caller| Box::pin(serve(caller, body, asked, downstream))))
 }
 
-async fn serve(mut caller: Stream, body: Body, asked: Instant) {
+async fn serve(mut caller: Stream, body: Body, asked: Instant, downstream: Option<Rc<Downstream>>) {
     caller.keep_little_unsent();
     // A truncated body lacks its last chunk, so the client can tell even after an orderly close.
-    if send(&mut caller, body, asked).await.is_ok() {
+    if send(&mut caller, body, asked, downstream).await.is_ok() {
         Box::pin(caller.close_gently()).await;
     }
 }
 
-async fn send(caller: &mut Stream, mut body: Body, asked: Instant) -> io::Result<()> {
+async fn send(
+    caller: &mut Stream,
+    mut body: Body,
+    asked: Instant,
+    mut downstream: Option<Rc<Downstream>>,
+) -> io::Result<()> {
     let mut is_half_closed = false;
     loop {
         let frame = tokio::select! {
@@ -61,6 +72,11 @@ async fn send(caller: &mut Stream, mut body: Body, asked: Instant) -> io::Result
                 if !is_half_closed {
                     return ended;
                 }
+                continue;
+            }
+            // With nothing to write, only the app can tell a half-close from a hang-up.
+            () = async { Box::pin(sleep(CHECK_EVERY)).await }, if is_half_closed && downstream.is_some() => {
+                downstream.take().inspect(|own| own.input_end.pass_on());
                 continue;
             }
         };

@@ -13,14 +13,18 @@ use http_body_util::BodyExt;
 use super::io::{ContinueState, Http1Io};
 use crate::http::BodyError;
 use crate::http::server::body_timeout::TimedBody;
+use crate::memory::Reservation;
 
 const DISCARD_FOR: Duration = Duration::from_secs(30);
+/// The piece that is being written, the one that waits for it, and the one that hyper reads into.
+const BUFFERS_OF_AN_UPLOAD: usize = 3;
 
 pub struct RequestBody {
     /// Absent once it has ended.
     incoming: Option<(TimedBody, Unfinished)>,
     /// Present while the caller waits for `100 Continue`, which only the app may grant.
     gate: Option<Rc<RefCell<Http1Io>>>,
+    buffers: Reservation,
 }
 
 /// A connection's uploads. After an early answer, the end of one may still be in hyper's buffer.
@@ -47,7 +51,11 @@ impl Drop for Unfinished {
 
 impl RequestBody {
     pub fn new(incoming: TimedBody, among: &Uploads, gate: Option<Rc<RefCell<Http1Io>>>) -> Self {
-        Self { incoming: Some((incoming, Unfinished(Rc::clone(&among.0)))), gate }
+        Self {
+            incoming: Some((incoming, Unfinished(Rc::clone(&among.0)))),
+            gate,
+            buffers: Reservation::default(),
+        }
     }
 
     fn poll_gate(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BodyError>> {
@@ -79,8 +87,13 @@ impl http_body::Body for RequestBody {
         ready!(self.poll_gate(cx))?;
         let Some((incoming, _)) = &mut self.incoming else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(incoming).poll_frame(cx));
-        if !matches!(frame, Some(Ok(_))) {
-            self.incoming = None;
+        match &frame {
+            Some(Ok(frame)) => {
+                let bytes = BUFFERS_OF_AN_UPLOAD * frame.data_ref().map_or(0, Bytes::len);
+                let most = self.buffers.bytes().max(bytes);
+                self.buffers.resize(most);
+            }
+            _ => self.incoming = None,
         }
         Poll::Ready(frame)
     }

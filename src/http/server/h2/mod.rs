@@ -25,8 +25,8 @@ use super::screen::screen;
 use super::{Handler, answer, timeouts};
 use crate::config::Patience;
 use crate::http::{
-    Body, BodyError, CONNECTION_WINDOW, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_STREAMS, Request,
-    StoredResponse, Tunnel,
+    Body, BodyError, CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_SEND_QUEUE_BYTES, MAX_STREAMS, Request,
+    StoredResponse, Tunnel, UPLOAD_WINDOW,
 };
 use crate::net::{DrainPhase, Guard, IdleConnection, LazyTimer, Stream, tunnel};
 
@@ -63,8 +63,8 @@ pub async fn serve<H: Handler>(
                 // With hyper's 20, callers that time out together would end the connection that they share.
                 .max_pending_accept_reset_streams(MAX_STREAMS as usize)
                 .max_header_list_size(MAX_HEAD_BYTES)
-                .max_send_buf_size(MAX_BUFFER_BYTES as usize)
-                .initial_stream_window_size(MAX_BUFFER_BYTES)
+                .max_send_buf_size(MAX_SEND_QUEUE_BYTES)
+                .initial_stream_window_size(UPLOAD_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .serve_connection(TokioIo::new(socket.clone()), service)
         );
