@@ -32,7 +32,7 @@ class Chain:
         self.processes: list[Process] = []
         self._case = case
         self._connections = connections
-        self.headers = HEADERS
+        self.headers = case.headers
         holder = stack.enter_context(socket.create_server((LOOPBACK, 0)))
         (way_in,) = loopback.free_ports(1)
 

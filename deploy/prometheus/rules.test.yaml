@@ -268,3 +268,31 @@ tests:
           - exp_labels: { severity: warning, direction: inbound, service: shop, reason: grpc_status }
             exp_annotations:
               summary: "16.67% of inbound requests to shop fail: grpc_status"
+
+  - name: skipped work fires when it lasts, and a refusal for memory at once
+    interval: 1m
+    input_series:
+      - series: nearside_buffer_skips_total{instance="lasting", work="store"}
+        values: 0+5x60
+      - series: nearside_buffer_skips_total{instance="brief", work="store"}
+        values: 0+0x27 9+0x32
+      - series: nearside_memory_refusals_total{instance="brief"}
+        values: 0+0x27 9+0x32
+      - series: nearside_memory_refusals_total{instance="well"}
+        values: 0+0x60
+    alert_rule_test:
+      - alertname: NearsideBuffersFull
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lasting }
+            exp_annotations:
+              summary: lasting skips caching or batching, because slow peers fill its buffers
+      - alertname: NearsideNearMemoryLimit
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: brief }
+            exp_annotations:
+              summary: brief answers 503, because its container's memory limit is near
+      - alertname: NearsideNearMemoryLimit
+        eval_time: 45m
+        exp_alerts: []

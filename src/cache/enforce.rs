@@ -58,7 +58,7 @@ impl CacheLookup {
         policy.calls.count_saved(if is_stale { Remedy::Stale } else { Remedy::Cache }, &request);
         // The request has had its answer, so it can go on as the refresh.
         if let Some(fetch) = refresh {
-            policy.refreshes.inc();
+            policy.counts().refreshes.inc();
             request.set_span(None);
             request.hints_mut().is_own_work = true;
             if request.method() == Method::HEAD {

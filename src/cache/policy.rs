@@ -11,7 +11,7 @@ use super::entry::EntrySource;
 use super::status::CacheStatus;
 use crate::config::{Mode, Route, RouteCache};
 use crate::http::{Digest, Key, Outcome};
-use crate::telemetry::{CallMeter, Counter, METRICS};
+use crate::telemetry::{CacheCounts, CallMeter};
 
 pub struct CachePolicy {
     pub(super) cache: Arc<Cache>,
@@ -23,8 +23,6 @@ pub struct CachePolicy {
     pub(super) is_batched: bool,
     /// Mixed into every key, so that entries made under other settings are never found.
     pub(super) salt: Digest,
-    counts: [Arc<Counter>; CacheStatus::RESULTS.len()],
-    pub(super) refreshes: Arc<Counter>,
     pub(super) calls: Arc<CallMeter>,
 }
 
@@ -39,10 +37,6 @@ impl CachePolicy {
         calls: &Arc<CallMeter>,
         unchanged: Option<&Self>,
     ) -> Self {
-        let label = route.label();
-        let labels = [("service", service), ("route", label.as_str())];
-        let count =
-            |result| METRICS.cache_requests.series(&[labels[0], labels[1], ("result", result)]);
         let is_observed = route.mode == Some(Mode::Observe);
         let unchanged = unchanged.filter(|old| old.is_observed == is_observed);
         Self {
@@ -53,10 +47,12 @@ impl CachePolicy {
             timeout,
             is_batched: route.batch.is_some(),
             salt: unchanged.map_or_else(|| Digest(rand::random()), |old| old.salt),
-            counts: CacheStatus::RESULTS.map(count),
             calls: Arc::clone(calls),
-            refreshes: METRICS.cache_refreshes.series(&labels),
         }
+    }
+
+    pub(super) fn counts(&self) -> &CacheCounts {
+        self.calls.cache_counts(&CacheStatus::RESULTS)
     }
 
     pub(super) fn own(&self, key: Key) -> Key {
@@ -74,7 +70,7 @@ impl CachePolicy {
 
     /// Says what the cache did, to the caller and in the metrics.
     pub(super) fn report(&self, status: &CacheStatus, mut outcome: Outcome) -> Outcome {
-        self.counts[status.result()].inc();
+        self.counts().by_result[status.result()].inc();
         if let Ok(response) = &mut outcome {
             status.add_to(response);
         }

@@ -46,7 +46,11 @@ impl Document {
             reject_unsupported_tags: true,
         };
         match serde_saphyr::from_str_with_options::<Spanned<Parsed>>(&text, options) {
-            Ok(parsed) => Ok(Self { path: path.to_owned(), root: Node::new(parsed, &text), text }),
+            Ok(parsed) => {
+                let mut root = Node::new(parsed);
+                root.spell_literals(&text);
+                Ok(Self { path: path.to_owned(), text, root })
+            }
             Err(error) => {
                 let span = error.location().map_or(0..0, |location| error_range(location, &text));
                 let fault = syntax_fault(&error, &text, span.start);
@@ -72,22 +76,26 @@ impl Document {
 }
 
 impl Node {
-    fn new(parsed: Spanned<Parsed>, source: &str) -> Self {
-        let span = byte_range(parsed.defined);
-        let node = |parsed| Self::new(parsed, source);
-        let value = match parsed.value {
-            Parsed::Null => Value::Null,
-            Parsed::Text(text) => Value::Text(text),
-            Parsed::Typed => {
-                let written = source.get(span.clone()).unwrap_or_default();
-                Value::Literal(written.trim_matches(['"', '\'']).to_owned())
+    fn new(parsed: Spanned<Parsed>) -> Self {
+        Self { span: byte_range(parsed.defined), value: parsed.value.0 }
+    }
+
+    /// The parser hands over a number or a boolean as a value, and its spelling matters too.
+    fn spell_literals(&mut self, source: &str) {
+        match &mut self.value {
+            Value::Null | Value::Text(_) => {}
+            Value::Literal(text) => {
+                let written = source.get(self.span.clone()).unwrap_or_default();
+                written.trim_matches(['"', '\'']).clone_into(text);
             }
-            Parsed::List(items) => Value::List(items.into_iter().map(node).collect()),
-            Parsed::Map(pairs) => {
-                Value::Map(pairs.into_iter().map(|(k, v)| (node(k), node(v))).collect())
+            Value::List(items) => items.iter_mut().for_each(|item| item.spell_literals(source)),
+            Value::Map(pairs) => {
+                for (key, value) in pairs {
+                    key.spell_literals(source);
+                    value.spell_literals(source);
+                }
             }
-        };
-        Self { span, value }
+        }
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -172,14 +180,7 @@ fn syntax_hint(error: &serde_saphyr::Error, text: &str, at: usize) -> &'static s
 }
 
 /// What the YAML parser hands over.
-enum Parsed {
-    Null,
-    Text(String),
-    /// A number or a boolean, whose spelling is then taken from the source.
-    Typed,
-    List(Vec<Spanned<Parsed>>),
-    Map(Vec<(Spanned<Parsed>, Spanned<Parsed>)>),
-}
+struct Parsed(Value);
 
 impl<'de> Deserialize<'de> for Parsed {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -192,7 +193,7 @@ struct AnyValue;
 macro_rules! visit_as_typed {
     ($($method:ident: $type:ty),*) => {$(
         fn $method<E>(self, _: $type) -> Result<Parsed, E> {
-            Ok(Parsed::Typed)
+            Ok(Parsed(Value::Literal(String::new())))
         }
     )*};
 }
@@ -208,26 +209,27 @@ impl<'de> Visitor<'de> for AnyValue {
     visit_as_typed!(visit_i128: i128, visit_u128: u128);
 
     fn visit_unit<E>(self) -> Result<Parsed, E> {
-        Ok(Parsed::Null)
+        Ok(Parsed(Value::Null))
     }
 
     fn visit_none<E>(self) -> Result<Parsed, E> {
-        Ok(Parsed::Null)
+        Ok(Parsed(Value::Null))
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Parsed, E> {
-        Ok(Parsed::Text(text.to_owned()))
+        Ok(Parsed(Value::Text(text.to_owned())))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Parsed, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose())
-            .collect::<Result<_, _>>()
-            .map(Parsed::List)
+        let next = || items.next_element().map(|item| item.map(Node::new)).transpose();
+        let nodes: Box<[_]> = std::iter::from_fn(next).collect::<Result<_, _>>()?;
+        Ok(Parsed(Value::List(nodes.into())))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut pairs: A) -> Result<Parsed, A::Error> {
-        std::iter::from_fn(|| pairs.next_entry().transpose())
-            .collect::<Result<_, _>>()
-            .map(Parsed::Map)
+        let nodes_of = |(key, value)| (Node::new(key), Node::new(value));
+        let next = || pairs.next_entry().map(|pair| pair.map(nodes_of)).transpose();
+        let nodes: Box<[_]> = std::iter::from_fn(next).collect::<Result<_, _>>()?;
+        Ok(Parsed(Value::Map(nodes.into())))
     }
 }

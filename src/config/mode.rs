@@ -19,7 +19,9 @@ impl Config {
             route.events = route.events.take().filter(|_| settle(&mut route.mode) == Mode::Enforce);
         }
         for service in config.services.values_mut().chain([&mut config.service_defaults]) {
-            for route in service.routes.iter_mut().flat_map(|routes| &mut routes.0) {
+            let is_settled = self.mode == Mode::Enforce
+                && service.routes().iter().all(|route| route.mode != Some(Mode::Bypass));
+            for route in if is_settled { &mut [] } else { service.routes_mut() } {
                 if settle(&mut route.mode) == Mode::Bypass {
                     (route.cache, route.propagate, route.batch) = (None, None, None);
                 }
@@ -59,7 +61,7 @@ impl Config {
     /// For a config that is `in_effect`.
     pub fn observes_calls(&self) -> bool {
         let services = self.services.values().chain([&self.service_defaults]);
-        let mut routes = services.flat_map(|service| service.routes.as_deref().unwrap_or_default());
+        let mut routes = services.flat_map(super::Service::routes);
         self.mode == Mode::Observe || routes.any(|route| route.mode == Some(Mode::Observe))
     }
 }

@@ -1,6 +1,7 @@
 //! Reads a `ServicePolicy`, checks it by the config's own rules, and makes it part of a config.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
@@ -62,7 +63,7 @@ impl Policy {
     pub fn outbound_for(&self, callers: Callers<'_>) -> Service {
         let (mut service, its) = (self.outbound(), self.caller_over(callers.mesh_wide));
         if (&its.customer, &its.user) != (&callers.own.customer, &callers.own.user) {
-            for route in service.routes.iter_mut().flat_map(|routes| &mut routes.0) {
+            for route in service.routes_mut() {
                 let of_facts = route.propagate.as_mut().and_then(|own| own.share.as_mut());
                 let personal = of_facts
                     .into_iter()
@@ -82,7 +83,7 @@ impl Policy {
             retry: self.retry,
             pool: self.pool,
             send_context: self.send_context,
-            routes: self.routes.clone(),
+            routes: self.routes.clone().map(Arc::new),
             ..Service::default()
         }
     }

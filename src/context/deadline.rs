@@ -18,7 +18,7 @@ pub fn stated(headers: &HeaderMap, now: Instant) -> Option<Instant> {
 }
 
 fn may_be_stream(headers: &HeaderMap) -> bool {
-    headers.contains_key(UPGRADE)
+    fields::has(headers, &UPGRADE)
         || Dialect::of(headers) == Dialect::Grpc
         || fields::members(headers, &ACCEPT).any(|kind| kind.starts_with(b"text/event-stream"))
 }

@@ -52,7 +52,7 @@ impl Codec {
 
     /// Says whether any entry was the mesh's own.
     pub fn read_into(&self, state: &mut ScopeState, headers: &HeaderMap) -> bool {
-        if !headers.contains_key(NEARSIDE_CONTEXT) {
+        if !fields::has(headers, &NEARSIDE_CONTEXT) {
             return false;
         }
         let now = wall_time();

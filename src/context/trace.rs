@@ -20,7 +20,7 @@ pub fn enter(headers: &mut HeaderMap, token: Option<Token>) {
         member
     });
     let own = own.as_ref().map(<[u8; _]>::as_slice);
-    if headers.contains_key(TRACESTATE) {
+    if fields::has(headers, &TRACESTATE) {
         trace::rewrite_state(headers, own, |member| {
             is_traced && !member.starts_with(OWN_KEY.as_bytes())
         });

@@ -4,7 +4,7 @@ use http::Method;
 use http::header::UPGRADE;
 use tower::service_fn;
 
-use super::{Outcome, Request, Stage};
+use super::{Outcome, Request, Stage, fields};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum RequestClass {
@@ -29,7 +29,7 @@ fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome
     let class = match request.method() {
         &Method::CONNECT => RequestClass::Stream,
         method if !(method.is_safe() || request.route().is_read_only) => RequestClass::Write,
-        _ if is_bound || request.headers().contains_key(UPGRADE) => RequestClass::Stream,
+        _ if is_bound || fields::has(request.headers(), &UPGRADE) => RequestClass::Stream,
         _ => RequestClass::Read,
     };
     let hints = request.hints_mut();

@@ -7,11 +7,11 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Waker};
 
-use http::HeaderMap;
 use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
+use http::{HeaderMap, HeaderValue};
 use tokio::time::Instant;
 
-use super::Origin;
+use super::{Origin, fields};
 use crate::route::{Address, Peer};
 
 /// With these schemes a server remembers the login for the connection, and later requests on that
@@ -119,8 +119,7 @@ fn has_connection_bound_login(request: &HeaderMap) -> bool {
         let scheme = credentials.split(u8::is_ascii_whitespace).next().unwrap_or_default();
         CONNECTION_BOUND_SCHEMES.iter().any(|bound| scheme.eq_ignore_ascii_case(bound.as_bytes()))
     };
-    request.iter().any(|(name, value)| {
-        matches!(*name, AUTHORIZATION | PROXY_AUTHORIZATION)
-            && is_bound(value.as_bytes().trim_ascii_start())
-    })
+    let logs_in = |line: &HeaderValue| is_bound(line.as_bytes().trim_ascii_start());
+    fields::lines(request, &AUTHORIZATION).any(logs_in)
+        || fields::lines(request, &PROXY_AUTHORIZATION).any(logs_in)
 }

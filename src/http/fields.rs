@@ -19,19 +19,39 @@ pub const CLOSE: HeaderValue = HeaderValue::from_static("close");
 /// How a chunked body without trailers ends.
 pub const LAST_CHUNK: &[u8] = b"0\r\n\r\n";
 
-/// As `HeaderMap::get`, and faster for a name that `http` has no constant for, which it must hash.
+/// As `HeaderMap::contains_key`. Among few names, a scan for a constant one costs less than its hash.
+#[inline]
+pub fn has(headers: &HeaderMap, name: &HeaderName) -> bool {
+    const FEW: usize = 16;
+    if headers.keys_len() > FEW {
+        headers.contains_key(name)
+    } else {
+        headers.keys().any(|own| own == name)
+    }
+}
+
+/// As `HeaderMap::get`, for a field that most messages lack.
 #[inline]
 pub fn find<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue> {
-    headers.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+    has(headers, name).then(|| headers.get(name)).flatten()
+}
+
+/// As `HeaderMap::get_all`, for such a field.
+#[inline]
+pub fn lines<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl DoubleEndedIterator<Item = &'a HeaderValue> + use<'a> {
+    has(headers, name).then(|| headers.get_all(name)).into_iter().flatten()
 }
 
 /// The members of a comma-separated list, over all of its lines.
+#[inline]
 pub fn members<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    let lines = headers.get_all(name).into_iter();
-    let members = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    let members = lines(headers, name).flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
     members.map(<[u8]>::trim_ascii).filter(|member| !member.is_empty())
 }
 
@@ -49,8 +69,8 @@ pub fn number(digits: &[u8]) -> Option<u64> {
 
 /// `None` unless there is one, and every mention of it is the same number.
 pub fn content_length(headers: &HeaderMap) -> Option<u64> {
-    let lines = headers.get_all(CONTENT_LENGTH).into_iter();
-    let stated = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    let stated = lines(headers, &CONTENT_LENGTH)
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
     let mut lengths = stated.map(|digits| number(digits.trim_ascii()));
     let first = lengths.next()?;
     first.filter(|_| lengths.all(|other| other == first))

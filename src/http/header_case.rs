@@ -1,7 +1,7 @@
 //! Keeps the case of header names across the sidecar.
 //!
 //! hyper can do this, with a second header map for every message. Recording the lines as they are
-//! read, and correcting the lower-case head that hyper writes, costs a fraction of that.
+//! read, and copying them or correcting the lower-case head that hyper writes, costs a fraction of that.
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -66,7 +66,10 @@ impl HeaderCase {
 fn after_line<'a>(lines: &'a [u8], name: &str, value: &[u8]) -> Option<&'a [u8]> {
     let (own_name, rest) = lines.split_at_checked(name.len())?;
     let rest = rest.strip_prefix(b": ")?.strip_prefix(value)?.strip_prefix(b"\r\n")?;
-    own_name.eq_ignore_ascii_case(name.as_bytes()).then_some(rest)
+    // A header's name is in lower case already.
+    let is_same =
+        own_name.iter().zip(name.bytes()).all(|(own, byte)| own.to_ascii_lowercase() == byte);
+    is_same.then_some(rest)
 }
 
 fn respell_each(mut lines: &mut [u8], mut known: &[u8]) {

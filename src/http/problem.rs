@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::time::Instant;
 
 use super::grpc::{self, Code};
-use super::{Body, Response, StoredResponse};
+use super::{Body, Response, StoredResponse, fields};
 
 /// Cheap to clone, so that a frequent refusal is built once.
 #[derive(Debug, Clone)]
@@ -75,7 +75,7 @@ pub enum Dialect {
 
 impl Dialect {
     pub fn of(request: &HeaderMap) -> Self {
-        let content_type = request.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+        let content_type = fields::find(request, &CONTENT_TYPE).map(HeaderValue::as_bytes);
         match content_type.and_then(|value| value.strip_prefix(b"application/grpc")) {
             Some([] | [b'+' | b';', ..]) => Self::Grpc,
             _ => Self::Http,

@@ -102,11 +102,21 @@ impl Request {
         header_case: HeaderCase,
         interims: Option<InterimSink>,
     ) -> Self {
-        let mut request = Self::default();
-        request.0.hints.dialect = Dialect::of(message.headers());
-        (request.0.message, request.0.header_case, request.0.interims) =
-            (message, header_case, interims);
-        request
+        Self(Box::new(Parts {
+            hints: Hints { dialect: Dialect::of(message.headers()), ..Hints::default() },
+            message,
+            header_case,
+            interims,
+            span: None,
+            downstream: None,
+            route: None,
+            destination: Destination::default(),
+            caller: Caller::default(),
+            scope: None,
+            tried: None,
+            content: Content::Unread,
+            reason: None,
+        }))
     }
 
     /// A request like this one with no body, whose 1xx responses go to nobody.

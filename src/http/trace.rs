@@ -42,7 +42,7 @@ pub fn with_known_flags(span: &SpanContext) -> SpanContext {
 
 /// `None` unless there is exactly one `traceparent`, and it is valid.
 pub fn extract(headers: &HeaderMap) -> Option<SpanContext> {
-    let mut lines = headers.get_all(TRACEPARENT).into_iter();
+    let mut lines = fields::lines(headers, &TRACEPARENT);
     let text = lines.next().filter(|_| lines.next().is_none())?.as_bytes().trim_ascii();
     let (known, more) = text.split_first_chunk::<55>()?;
     let hex = |digits: std::ops::Range<usize>| read_hex(&known[digits]);

@@ -96,7 +96,7 @@ impl BufferBudget {
 
     /// What the asker holds does not count, so that one answer may be as large as its config allows.
     fn has_room_for(&self, work: OptionalWork, own: usize) -> bool {
-        let has_room = self.sixteenths(self.held().saturating_sub(own)) < 8;
+        let has_room = self.sixteenths(self.held().saturating_sub(own)) < 6;
         if !has_room {
             self.skipped[work as usize].fetch_add(1, Relaxed);
         }
@@ -114,8 +114,8 @@ impl BufferBudget {
 
     fn window_size(&self) -> usize {
         match self.sixteenths(self.held().max(self.promised())) {
-            ..8 => 256 << 10,
-            8..12 => 64 << 10,
+            ..5 => 256 << 10,
+            5..8 => 64 << 10,
             _ => SMALL_BYTES,
         }
     }
@@ -199,18 +199,18 @@ mod tests {
 
     #[test]
     fn reads_and_windows_shrink_as_it_fills() {
-        let sizes = [0, 4, 12, 32, 48, 64].map(|held| holding(held * MIB));
+        let sizes = [0, 4, 12, 20, 32, 64].map(|held| holding(held * MIB));
         assert_eq!(sizes.each_ref().map(|own| own.read_size() >> 10), [256, 64, 16, 16, 16, 4]);
         assert_eq!(sizes.map(|own| own.window_size() >> 10), [256, 256, 256, 64, 16, 16]);
     }
 
     #[test]
-    fn optional_work_is_skipped_when_others_hold_half_or_the_container_is_nearly_full() {
-        let budget = holding(40 * MIB);
+    fn optional_work_is_skipped_when_others_hold_too_much_or_the_container_is_nearly_full() {
+        let budget = holding(32 * MIB);
         assert!(budget.has_room_for(OptionalWork::Store, 9 * MIB));
         assert!(!budget.has_room_for(OptionalWork::Store, 8 * MIB));
         budget.set_pressure(Pressure::High);
-        assert!(!budget.has_room_for(OptionalWork::Store, 40 * MIB));
+        assert!(!budget.has_room_for(OptionalWork::Store, 32 * MIB));
         assert_eq!(OptionalWork::ALL.map(|work| budget.take_skipped(work)), [2, 0, 0, 0]);
     }
 

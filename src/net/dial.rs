@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use socket2::SockRef;
-use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::net::{TcpSocket, TcpStream, UnixStream, lookup_host};
 use tokio::time::{sleep, timeout};
 
-use super::Stream;
 use super::stream::KEEPALIVE;
 use super::tls::{Alpn, Connector};
+use super::{Stream, kernel_queues};
 use crate::config::Listen;
 use crate::route::Address;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ADDRESSES_OF_A_NAME: usize = 8;
 
 #[derive(Default)]
@@ -95,7 +95,7 @@ impl Dialer {
         }
         let mut first_failure = None;
         for target in targets {
-            match in_time(connect_tcp(*target)).await {
+            match in_time(connect_tcp(*target, source)).await {
                 Ok(socket) => return Ok(Stream::tcp(socket)),
                 Err(failure) => first_failure = first_failure.or(Some(failure)),
             }
@@ -134,8 +134,12 @@ async fn in_time<T>(connect: impl Future<Output = io::Result<T>>) -> Result<T, D
     Ok(timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| DialError::TimedOut)??)
 }
 
-async fn connect_tcp(target: SocketAddr) -> io::Result<TcpStream> {
-    let socket = TcpStream::connect(target).await?;
+async fn connect_tcp(target: SocketAddr, source: AddressSource) -> io::Result<TcpStream> {
+    let socket = if target.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    if source == AddressSource::App {
+        kernel_queues::shorten_for_app(&socket);
+    }
+    let socket = socket.connect(target).await?;
     // With nobody listening, the kernel can pick the target as the source port and connect the
     // socket to itself.
     if socket.local_addr()? == target {

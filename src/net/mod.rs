@@ -2,7 +2,10 @@
 
 mod connections;
 mod dial;
+mod gathered;
 mod idle;
+mod kernel_queues;
+mod link;
 mod listener;
 mod original;
 pub mod outbox;
@@ -15,8 +18,10 @@ mod tls_socket;
 pub mod tunnel;
 
 pub use connections::{Connections, DrainPhase, Guard};
-pub use dial::{AddressSource, DialError, Dialer, OwnPort};
+pub use dial::{AddressSource, CONNECT_TIMEOUT, DialError, Dialer, OwnPort};
+pub use gathered::GatheredStream;
 pub use idle::{IdleConnection, evict_idle};
+pub use link::{Link, serve_link};
 pub use listener::{Accepted, FileHeadroom, accept_until_closing, bind};
 pub use original::SocketAddresses;
 pub use runtime::{allow_many_sockets, runtime};

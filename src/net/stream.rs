@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -14,6 +15,8 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::SocketAddresses;
+use super::kernel_queues::KernelQueues;
+use super::link::{Channel, LINK_PROTOCOL};
 use super::tls_socket::TlsSocket;
 use crate::memory;
 
@@ -23,9 +26,6 @@ pub(super) const KEEPALIVE: TcpKeepalive =
 
 /// Up to this size, copying slices together and one `send` cost less than a `writev`.
 pub const MAX_JOINED_BYTES: usize = 8 << 10;
-
-/// The kernel's send queue counts against a container's limit, and by default grows to megabytes.
-const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 const LINGER_TOTAL: Duration = Duration::from_mins(1);
@@ -39,14 +39,14 @@ pub struct Stream {
     reader_limit_ms: Option<u32>,
     /// The limit is passed to the kernel when a write first blocks.
     is_reader_limit_set: bool,
-    /// Counts up to `MAX_UNSENT_BYTES`, so that a connection with little traffic needs no system call.
-    written: u32,
+    queues: KernelQueues,
 }
 
 enum StreamKind {
     Tcp(TcpStream),
     Unix(UnixStream),
     Tls(Box<TlsSocket>),
+    Channel(Channel),
 }
 
 macro_rules! on_socket {
@@ -55,6 +55,7 @@ macro_rules! on_socket {
             StreamKind::Tcp($name) => $action,
             StreamKind::Unix($name) => $action,
             StreamKind::Tls($name) => $action,
+            StreamKind::Channel($name) => $action,
         }
     };
 }
@@ -74,6 +75,10 @@ impl Stream {
         Self::on(StreamKind::Tls(Box::new(TlsSocket::new(tls))))
     }
 
+    pub(super) fn channel(channel: Channel) -> Self {
+        Self::on(StreamKind::Channel(channel))
+    }
+
     fn on(socket: StreamKind) -> Self {
         Self {
             socket,
@@ -81,20 +86,38 @@ impl Stream {
             resets_on_drop: false,
             reader_limit_ms: None,
             is_reader_limit_set: false,
-            written: 0,
+            queues: KernelQueues::default(),
         }
     }
 
     fn as_tcp(&self) -> Option<&TcpStream> {
         match &self.socket {
             StreamKind::Tcp(socket) => Some(socket),
-            StreamKind::Unix(_) => None,
+            StreamKind::Unix(_) | StreamKind::Channel(_) => None,
             StreamKind::Tls(tls_stream) => tls_stream.inner().as_tcp(),
         }
     }
 
     pub fn ends(&self) -> Option<SocketAddresses> {
         SocketAddresses::of(self.as_tcp()?)
+    }
+
+    pub(super) fn peer_address(&self) -> Option<SocketAddr> {
+        self.as_tcp()?.peer_addr().ok()
+    }
+
+    /// Whether its two ends have agreed to run a link on it.
+    pub fn is_link(&self) -> bool {
+        matches!(&self.socket, StreamKind::Tls(own) if own.protocol() == Some(LINK_PROTOCOL))
+    }
+
+    pub fn is_channel(&self) -> bool {
+        matches!(self.socket, StreamKind::Channel(_))
+    }
+
+    /// Whether the server has said that it is draining, as it can on a link.
+    pub fn is_leaving(&self) -> bool {
+        matches!(&self.socket, StreamKind::Channel(channel) if channel.is_leaving())
     }
 
     pub fn ahead(&self) -> &[u8] {
@@ -149,6 +172,10 @@ impl Stream {
 
     /// Sets how long the peer may read nothing of its pending data before the connection ends.
     pub fn wait_for_reader(&mut self, limit: Option<Duration>) {
+        if let StreamKind::Channel(channel) = &mut self.socket {
+            channel.reader_limit = limit;
+            return;
+        }
         // Linux takes no more than this.
         let limit = limit.map(|limit| i32::try_from(limit.as_millis()).unwrap_or(i32::MAX));
         let limit = limit.map(i32::unsigned_abs);
@@ -161,11 +188,8 @@ impl Stream {
     /// Only the kernel sees a slow reader's progress. Set from the start, its limit would also
     /// end every quiet connection at the first lost keep-alive probe.
     fn noting_wait(&mut self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        if let (Poll::Ready(Ok(count)), ..MAX_UNSENT_BYTES) = (&written, self.written) {
-            self.written = self.written.saturating_add(u32::try_from(*count).unwrap_or(u32::MAX));
-            if self.written >= MAX_UNSENT_BYTES {
-                self.limit_unsent(MAX_UNSENT_BYTES);
-            }
+        if let (Poll::Ready(Ok(count)), StreamKind::Tcp(socket)) = (&written, &self.socket) {
+            self.queues.note_written(socket, *count);
         }
         if written.is_pending() && self.reader_limit_ms.is_some() && !self.is_reader_limit_set {
             self.set_reader_limit();
@@ -188,6 +212,7 @@ impl Stream {
             StreamKind::Tcp(socket) => !matches!(socket.take_error(), Ok(None)),
             StreamKind::Unix(socket) => !matches!(socket.take_error(), Ok(None)),
             StreamKind::Tls(tls_stream) => tls_stream.inner().is_broken(),
+            StreamKind::Channel(channel) => channel.is_broken(),
         }
     }
 
@@ -199,16 +224,10 @@ impl Stream {
 
     /// Keeps the kernel's send queue short, since data there can no longer be overtaken or dropped.
     pub fn keep_little_unsent(&mut self) {
-        self.limit_unsent(64 << 10);
-    }
-
-    fn limit_unsent(&mut self, bytes: u32) {
-        self.written = MAX_UNSENT_BYTES;
         match &mut self.socket {
-            #[cfg(target_os = "linux")]
-            StreamKind::Tcp(socket) => _ = SockRef::from(&*socket).set_tcp_notsent_lowat(bytes),
-            StreamKind::Tls(tls_stream) => tls_stream.inner_mut().limit_unsent(bytes),
-            _ => {}
+            StreamKind::Tcp(socket) => self.queues.keep_little_unsent(socket),
+            StreamKind::Tls(tls_stream) => tls_stream.inner_mut().keep_little_unsent(),
+            StreamKind::Unix(_) | StreamKind::Channel(_) => {}
         }
     }
 
@@ -248,6 +267,7 @@ impl Stream {
             StreamKind::Tcp(socket) => PollFd::new(socket, PollFlags::IN),
             StreamKind::Unix(socket) => PollFd::new(socket, PollFlags::IN),
             StreamKind::Tls(tls_stream) => return tls_stream.inner().is_silent(),
+            StreamKind::Channel(channel) => return channel.is_silent(),
         };
         rustix::event::poll(&mut [socket], Some(&Timespec::default())) != Ok(1)
     }
@@ -285,11 +305,14 @@ pub fn poll_read_piece(
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let (true, Some(socket)) = (self.resets_on_drop, self.as_tcp()) {
-            let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
-        } else if let (false, StreamKind::Tls(tls_stream)) = (self.resets_on_drop, &mut self.socket)
-        {
-            tls_stream.send_close_notify();
+        match &mut self.socket {
+            StreamKind::Channel(channel) => channel.resets_on_drop = self.resets_on_drop,
+            StreamKind::Tls(tls_stream) if !self.resets_on_drop => tls_stream.send_close_notify(),
+            _ => {
+                if let Some(socket) = self.as_tcp().filter(|_| self.resets_on_drop) {
+                    let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+                }
+            }
         }
     }
 }
@@ -301,7 +324,12 @@ impl AsyncRead for Stream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.ahead.is_empty() {
-            return on_socket!(&mut self.socket, socket => Pin::new(socket).poll_read(cx, buffer));
+            let (this, before) = (&mut *self, buffer.filled().len());
+            ready!(on_socket!(&mut this.socket, socket => Pin::new(socket).poll_read(cx, buffer)))?;
+            if let StreamKind::Tcp(socket) = &this.socket {
+                this.queues.note_read(socket, buffer.filled().len() - before);
+            }
+            return Poll::Ready(Ok(()));
         }
         let count = self.ahead.len().min(buffer.remaining());
         buffer.put_slice(&self.ahead[..count]);

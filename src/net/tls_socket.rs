@@ -29,6 +29,10 @@ impl TlsSocket {
         self.tls.get_mut().0
     }
 
+    pub fn protocol(&self) -> Option<&[u8]> {
+        self.tls.get_ref().1.alpn_protocol()
+    }
+
     /// Sends `close_notify`, without which the peer could not tell an orderly close from
     /// truncation.
     pub fn send_close_notify(&mut self) {

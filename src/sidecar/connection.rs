@@ -60,15 +60,16 @@ pub fn start<P: Router>(opened: Opened<P>, workers: &Arc<Workers>) {
     });
 }
 
-/// Serves on the calling thread, away from the data path.
-pub fn start_admin(opened: Opened<Access>, status: &Arc<AdminState>) {
+pub fn start_admin(opened: Opened<Access>, status: &Arc<AdminState>, thread: &Workers) {
     let status = Arc::clone(status);
-    spawn_local(accept(opened, move |listener, Accepted { socket, .. }, guard| {
-        let admin = Admin { access: **listener.settings.load(), status: Arc::clone(&status) };
-        spawn_local(
-            async move { guard.run(server::serve(Stream::tcp(socket), admin, &guard)).await },
-        );
-    }));
+    thread.run_on(Workers::FIRST, move || {
+        spawn_local(accept(opened, move |listener, Accepted { socket, .. }, guard| {
+            let admin = Admin { access: **listener.settings.load(), status: Arc::clone(&status) };
+            spawn_local(async move {
+                guard.run(server::serve(Stream::tcp(socket), admin, &guard)).await;
+            });
+        }));
+    });
 }
 
 async fn accept<T>(opened: Opened<T>, take: impl Fn(Arc<Listener<T>>, Accepted, Guard)) {

@@ -14,9 +14,9 @@ use crate::net::{Connections, evict_idle};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counter, METRICS};
 
-/// A worker takes memory no faster than this, in bytes a millisecond.
-const FASTEST_GROWTH: usize = 2 << 20;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+/// A flood takes memory about this fast, in bytes a millisecond, mostly as the kernel's queues.
+const FASTEST_GROWTH: usize = 4 << 20;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// What a connection takes before it holds any body, the kernel's part included.
 const BYTES_OF_A_CONNECTION: usize = 16 << 10;
@@ -80,7 +80,7 @@ fn watch(cgroup: &Cgroup, limit: &AtomicUsize) {
     }
 }
 
-/// Says how long the limit is sure to stay away.
+/// Says how long to wait before the next measurement.
 fn measure(cgroup: &Cgroup, limit: usize) -> Duration {
     static THROTTLE: Throttle = Throttle::new();
     let (in_sockets, in_kernel) = cgroup.in_kernel();

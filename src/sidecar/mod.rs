@@ -55,7 +55,7 @@ pub enum Exit {
     Interrupted,
 }
 
-/// Runs until a signal ends it. This thread keeps the admin port, reloads and the drain.
+/// Runs until a signal ends it. This thread keeps reloads and the drain.
 pub async fn run(source: ConfigSource) -> Result<Exit, StartError> {
     // Before any port opens, since these signals would otherwise end the process at once.
     let mut terminate = signal(SignalKind::terminate())?;

@@ -21,7 +21,7 @@ use crate::http::{
     Tunnel, fields,
 };
 use crate::net::tls::Acceptor;
-use crate::net::{DrainPhase, Guard, Stream, tunnel};
+use crate::net::{DrainPhase, Guard, Stream, serve_link, tunnel};
 use crate::telemetry::{self, RouteMeter};
 use crate::upstream::PeerStatus;
 use crate::upstream::tunnel::connect;
@@ -61,8 +61,26 @@ impl<P: Router> PortConnection<P> {
     pub async fn serve(mut self, stream: Stream, guard: &Guard) {
         // Boxed, so that what opening takes is freed before the connection's long life.
         if let Some(stream) = Box::pin(self.open(stream, guard)).await {
-            server::serve(stream, self, guard).await;
+            if stream.is_link() {
+                Box::pin(serve_link(stream, guard, |channel| self.serve_channel(channel))).await;
+            } else {
+                server::serve(stream, self, guard).await;
+            }
         }
+    }
+
+    /// Serves it as a connection of its own, from the link's peer.
+    fn serve_channel(&self, channel: Stream) {
+        let peer = self.downstream.peer();
+        let guard = self.listener.connections.enter(Some((peer.address, 0).into()));
+        let port = Self {
+            downstream: Rc::new(Downstream::new(peer.address, peer.identity.map(str::to_owned))),
+            original_dst: self.original_dst.clone(),
+            ..Self::new(&self.listener, peer.address)
+        };
+        tokio::task::spawn_local(
+            async move { guard.run(server::serve(channel, port, &guard)).await },
+        );
     }
 
     /// Refuses the connection, because file descriptors or memory are running out.

@@ -1,5 +1,6 @@
 //! The running sidecar, and the one function that makes it match a config.
 
+use std::collections::HashSet;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,6 +37,7 @@ pub struct SidecarState {
     dialer: Arc<Dialer>,
     finder: Option<Arc<Finder>>,
     workers: Arc<Workers>,
+    admin_thread: Workers,
     memory: MemoryWatch,
 }
 
@@ -55,6 +57,7 @@ impl SidecarState {
             exporting: None,
             workers: Arc::new(Workers::start(wanted_workers(&config), &dialer)?),
             dialer,
+            admin_thread: Workers::start_for_admin()?,
             memory: MemoryWatch::start()?,
         };
         state.apply(config)?;
@@ -90,9 +93,10 @@ impl SidecarState {
         if wanted_workers(snapshot.config()) != self.worker_count() {
             tracing::warn!("the new number of `workers` takes effect at the next start");
         }
-        let known = self.snapshot.as_ref().map(|old| config::warnings(old.config()));
+        let known: HashSet<_> =
+            self.snapshot.iter().flat_map(|old| config::warnings(old.config())).collect();
         for warning in config::warnings(snapshot.config()) {
-            if !known.iter().flatten().any(|old| *old == warning) {
+            if !known.contains(&warning) {
                 tracing::warn!("{warning}");
             }
         }
@@ -106,7 +110,7 @@ impl SidecarState {
             connection::start(opened, &self.workers);
         }
         for opened in admin {
-            connection::start_admin(opened, &self.status);
+            connection::start_admin(opened, &self.status, &self.admin_thread);
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
 
 use crate::net::{Dialer, runtime, spawn_owned};
-use crate::telemetry::METRICS;
+use crate::telemetry::{Gauge, METRICS};
 use crate::upstream::Pools;
 
 const TIDY_EVERY: Duration = Duration::from_secs(2);
@@ -29,8 +29,20 @@ impl Workers {
     pub const FIRST: usize = 0;
 
     pub fn start(count: usize, dialer: &Arc<Dialer>) -> io::Result<Self> {
-        let queues = (0..count).map(|number| start_one(number, Arc::clone(dialer)));
+        let queues = (0..count).map(|number| {
+            let dialer = Arc::clone(dialer);
+            start_thread(format!("worker-{number}"), move || {
+                Pools::install(dialer);
+                tidy(Some(METRICS.worker_tasks.series(&[("worker", &number.to_string())])))
+            })
+        });
         Ok(Self { queues: queues.collect::<io::Result<_>>()?, turn: AtomicUsize::new(0) })
+    }
+
+    /// One thread for the admin ports, so that a probe waits for neither requests nor a reload.
+    pub fn start_for_admin() -> io::Result<Self> {
+        let queue = start_thread("admin".into(), || tidy(None))?;
+        Ok(Self { queues: vec![queue], turn: AtomicUsize::new(0) })
     }
 
     pub fn count(&self) -> usize {
@@ -47,18 +59,21 @@ impl Workers {
     }
 }
 
-fn start_one(number: usize, dialer: Arc<Dialer>) -> io::Result<UnboundedSender<Job>> {
+/// `begin` runs first, and gives the thread's background work.
+fn start_thread<F: Future<Output = ()> + 'static>(
+    name: String,
+    begin: impl FnOnce() -> F + Send + 'static,
+) -> io::Result<UnboundedSender<Job>> {
     let (queue, mut jobs) = unbounded_channel::<Job>();
     let (report, started) = std::sync::mpsc::channel();
-    std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
+    std::thread::Builder::new().name(name).spawn(move || {
         let runtime = match runtime() {
             Ok(runtime) => runtime,
             Err(error) => return drop(report.send(error)),
         };
         drop(report);
         runtime.block_on(async move {
-            Pools::install(dialer);
-            let _tidying = spawn_owned(tidy(number));
+            let _background = spawn_owned(begin());
             while let Some(job) = jobs.recv().await {
                 job();
             }
@@ -70,11 +85,12 @@ fn start_one(number: usize, dialer: Arc<Dialer>) -> io::Result<UnboundedSender<J
 }
 
 /// The allocator returns freed pages only in the course of its work, and an idle thread has none.
-async fn tidy(number: usize) {
-    let tasks = METRICS.worker_tasks.series(&[("worker", &number.to_string())]);
+async fn tidy(tasks: Option<Arc<Gauge>>) {
     loop {
         sleep(TIDY_EVERY).await;
         mimalloc::collect(true);
-        tasks.set(Handle::current().metrics().num_alive_tasks().try_into().unwrap_or(i64::MAX));
+        if let Some(tasks) = &tasks {
+            tasks.set(Handle::current().metrics().num_alive_tasks().try_into().unwrap_or(i64::MAX));
+        }
     }
 }

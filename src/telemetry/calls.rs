@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::table::{Labels, MetricFamily};
+use super::table::{Labels, MetricFamily, SeriesSet};
 use super::{Counter, METRICS};
 use crate::http::{Fingerprint, Outcome, Reason, Remedy, Request};
 
@@ -17,10 +17,16 @@ pub struct CallMeter {
     labels: Labels,
     asked: OnceLock<Arc<Counter>>,
     sent: OnceLock<Arc<Counter>>,
-    saved: [OnceLock<Arc<Counter>>; Remedy::NAMES.len()],
-    unsaved: [OnceLock<Arc<Counter>>; Reason::NAMES.len()],
+    saved: SeriesSet<{ Remedy::NAMES.len() }>,
+    unsaved: SeriesSet<{ Reason::NAMES.len() }>,
     by_splitter: Mutex<Vec<(Arc<str>, Arc<Counter>)>>,
-    observed: [[OnceLock<Arc<Counter>>; 3]; Remedy::NAMES.len()],
+    observed: [SeriesSet<3>; Remedy::NAMES.len()],
+    cache: OnceLock<CacheCounts>,
+}
+
+pub struct CacheCounts {
+    pub by_result: Box<[Arc<Counter>]>,
+    pub refreshes: Arc<Counter>,
 }
 
 impl CallMeter {
@@ -32,10 +38,26 @@ impl CallMeter {
             labels,
             asked: OnceLock::new(),
             sent: OnceLock::new(),
-            saved: [const { OnceLock::new() }; _],
-            unsaved: [const { OnceLock::new() }; _],
+            saved: SeriesSet::default(),
+            unsaved: SeriesSet::default(),
             by_splitter: Mutex::default(),
             observed: Default::default(),
+            cache: OnceLock::new(),
+        })
+    }
+
+    /// `results` are all that the cache has. They appear together, at the route's first call.
+    pub fn cache_counts(&self, results: &[&str]) -> &CacheCounts {
+        self.cache.get_or_init(|| {
+            let route = || self.labels.iter().filter(|(name, _)| *name != "caller").cloned();
+            let of_result = |result: &&str| {
+                let labels = route().chain([("result", (*result).to_owned())]).collect();
+                METRICS.cache_requests.series_or(labels, Counter::default)
+            };
+            CacheCounts {
+                by_result: results.iter().map(of_result).collect(),
+                refreshes: METRICS.cache_refreshes.series_or(route().collect(), Counter::default),
+            }
         })
     }
 

@@ -8,7 +8,7 @@ use prometheus_client::metrics::exemplar::HistogramWithExemplars;
 use tokio::time::Instant;
 
 use super::log::Throttle;
-use super::table::{Labels, MetricFamily};
+use super::table::{Labels, MetricFamily, Series, SeriesSet};
 use super::{Counter, METRICS, Record};
 use crate::http::grpc::Code;
 use crate::http::{Direction, Outcome, Problem, ProxyError, Response, ResponseClass};
@@ -26,18 +26,15 @@ const ABANDONED: &str = "499";
 const SECONDS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
-type Series = OnceLock<Arc<Counter>>;
-
 /// A series appears with its first event, so routes that are never called cost a scrape nothing.
 pub struct RouteMeter {
     labels: Labels,
     duration: OnceLock<Arc<Histogram>>,
-    by_code: [Series; CODES.len() + CLASSES],
+    by_code: SeriesSet<{ CODES.len() + CLASSES }>,
     abandoned: Series,
-    by_error: [Series; ProxyError::COUNT],
-    by_failure: [Series; FailureReason::NAMES.len()],
-    /// Boxed, since most routes never see gRPC.
-    by_grpc_code: OnceLock<Box<[Series; Code::ALL.len()]>>,
+    by_error: SeriesSet<{ ProxyError::COUNT }>,
+    by_failure: SeriesSet<{ FailureReason::NAMES.len() }>,
+    by_grpc_code: SeriesSet<{ Code::ALL.len() }>,
 }
 
 /// Why a request counts as failed. It counts for one reason at most.
@@ -61,11 +58,11 @@ impl RouteMeter {
         METERS.series_or(labels.clone(), || Self {
             labels,
             duration: OnceLock::new(),
-            by_code: [const { OnceLock::new() }; _],
+            by_code: SeriesSet::default(),
             abandoned: OnceLock::new(),
-            by_error: [const { OnceLock::new() }; _],
-            by_failure: [const { OnceLock::new() }; _],
-            by_grpc_code: OnceLock::new(),
+            by_error: SeriesSet::default(),
+            by_failure: SeriesSet::default(),
+            by_grpc_code: SeriesSet::default(),
         })
     }
 
@@ -177,9 +174,8 @@ impl RouteMeter {
     }
 
     fn count_grpc_code(&self, code: Code) {
-        let all = self.by_grpc_code.get_or_init(Box::default);
         let create = || self.series(&METRICS.grpc_responses, "grpc_status", code.name());
-        all[code as usize].get_or_init(create).inc();
+        self.by_grpc_code[code as usize].get_or_init(create).inc();
     }
 
     fn count_failure(&self, reason: FailureReason) {
@@ -194,7 +190,8 @@ impl RouteMeter {
         label: &'static str,
         value: &str,
     ) -> Arc<Counter> {
-        table.series_or([&self.labels[..], &[(label, value.to_owned())]].concat(), Counter::default)
+        let labels = self.labels.iter().cloned().chain([(label, value.to_owned())]);
+        table.series_or(labels.collect(), Counter::default)
     }
 }
 

@@ -16,7 +16,7 @@ mod tracer;
 mod traces;
 pub mod unsaved;
 
-pub use calls::CallMeter;
+pub use calls::{CacheCounts, CallMeter};
 pub use counted::Counted;
 pub use meter::RouteMeter;
 pub use metrics::METRICS;

@@ -5,13 +5,31 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::ops::Index;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use prometheus_client::encoding::{EncodeMetric, MetricEncoder};
 use prometheus_client::metrics::{MetricType, TypedMetric};
 
-pub type Labels = Vec<(&'static str, String)>;
+use super::Counter;
+
+pub type Labels = Arc<[(&'static str, String)]>;
+
+/// A counter that appears with its first event.
+pub type Series = OnceLock<Arc<Counter>>;
+
+/// One for each value of a label. They take no room on a route that is never called.
+#[derive(Default)]
+pub struct SeriesSet<const COUNT: usize>(OnceLock<Box<[Series; COUNT]>>);
+
+impl<const COUNT: usize> Index<usize> for SeriesSet<COUNT> {
+    type Output = Series;
+
+    fn index(&self, at: usize) -> &Series {
+        &self.0.get_or_init(|| Box::new([const { OnceLock::new() }; COUNT]))[at]
+    }
+}
 
 #[derive(Debug)]
 pub struct MetricFamily<M>(Arc<Mutex<BTreeMap<Labels, Weak<M>>>>);
@@ -29,7 +47,8 @@ impl<M> MetricFamily<M> {
 
     pub(super) fn series_or(&self, labels: Labels, create: impl FnOnce() -> M) -> Arc<M> {
         let mut rows = self.0.lock();
-        if rows.len().is_power_of_two() {
+        // Not for a series that is there, or a reload would sweep the table for each of them.
+        if rows.len().is_power_of_two() && !rows.contains_key(&labels) {
             rows.retain(|_, series| series.strong_count() > 0);
         }
         let row = rows.entry(labels).or_default();
@@ -59,7 +78,8 @@ impl<M: EncodeMetric + TypedMetric> EncodeMetric for MetricFamily<M> {
         let live =
             |(labels, series): (&Labels, &Weak<M>)| Some((labels.clone(), series.upgrade()?));
         let rows: Vec<_> = self.0.lock().iter().filter_map(live).collect();
-        rows.iter().try_for_each(|(labels, series)| series.encode(encoder.encode_family(labels)?))
+        rows.iter()
+            .try_for_each(|(labels, series)| series.encode(encoder.encode_family(&&**labels)?))
     }
 
     fn metric_type(&self) -> MetricType {

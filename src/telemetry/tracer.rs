@@ -7,7 +7,7 @@ use super::record::Record;
 use super::traces::Exporter;
 use crate::config::Config;
 use crate::http::trace::{self, SpanContext, TRACESTATE};
-use crate::http::{Request, SpanHandle};
+use crate::http::{Request, SpanHandle, fields};
 use crate::route::Peers;
 
 pub struct RequestTracer {
@@ -83,7 +83,8 @@ impl RequestTracer {
             trace::inject(&own, headers);
         }
         // On the way out, trimming a valid state could cost the scope its token.
-        if headers.contains_key(TRACESTATE) && (direction == Direction::Inbound || parent.is_none())
+        if fields::has(headers, &TRACESTATE)
+            && (direction == Direction::Inbound || parent.is_none())
         {
             let is_own = |member: &[u8]| {
                 direction == Direction::Outbound && member.starts_with(trace::OWN_KEY.as_bytes())

@@ -11,6 +11,7 @@ mod framing;
 mod h1;
 mod h2;
 mod health;
+mod links;
 mod peer_status;
 mod pool;
 mod replay;

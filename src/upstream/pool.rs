@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::backend::Backend;
+use super::links::Links;
 use super::{failure, h1, h2};
 use crate::config::{self, HumanDuration};
 use crate::http::{Problem, ProxyError, Request};
@@ -52,6 +53,7 @@ pub struct Pool {
     pub is_private: bool,
     pub idle: h1::IdleConnections,
     pub http2: RefCell<Vec<Rc<h2::Http2Connection>>>,
+    links: Links,
     pub capacity: Rc<PoolCapacity>,
     /// How many new connections in a row the server closed at once. `None` until it keeps one open.
     closes: Cell<Option<u8>>,
@@ -120,6 +122,7 @@ impl Pools {
             is_private: self.is_private,
             idle: h1::IdleConnections::default(),
             http2: RefCell::default(),
+            links: Links::default(),
             capacity: Rc::default(),
             closes: Cell::default(),
         });
@@ -227,17 +230,21 @@ impl Pool {
         timeout_at(end, connecting).await.unwrap_or_else(late)
     }
 
+    /// To another sidecar, an HTTP/1 connection is a channel of a link, if that sidecar knows them.
     pub async fn dial(&self, alpn: Alpn) -> Result<(Stream, Permit), Problem> {
         self.capacity.open.update(|count| count + 1);
         let permit = Permit(Rc::clone(&self.capacity));
-        match self.dialer.dial_with(&self.address, self.source, self.tls.as_deref(), alpn).await {
-            Ok(stream) => Ok((stream, permit)),
-            Err(error) => Err(failure::of_dial(&self.address, &error)),
-        }
-    }
-
-    pub async fn dial_http1(&self) -> Result<(Stream, Permit), Problem> {
-        self.dial(Alpn::Http1).await
+        let dial =
+            |alpn| self.dialer.dial_with(&self.address, self.source, self.tls.as_deref(), alpn);
+        let dialled = match alpn {
+            Alpn::Http1 if self.is_mesh() && !self.is_private => {
+                Box::pin(self.links.connect(dial(Alpn::LinkOrHttp1))).await
+            }
+            _ => dial(alpn).await,
+        };
+        dialled
+            .map(|stream| (stream, permit))
+            .map_err(|error| failure::of_dial(&self.address, &error))
     }
 
     /// Only a connection's first response counts, since servers also close connections after many

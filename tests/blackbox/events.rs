@@ -223,3 +223,14 @@ async fn a_drain_closes_streams_with_1012_and_at_an_event_boundary() {
     assert!(sidecar.exit().await.success());
     assert!(sidecar.logged("drain timed out").is_empty());
 }
+
+#[tokio::test]
+async fn a_client_that_leaves_a_quiet_event_stream_at_once_is_noticed_by_the_app() {
+    let mut app = RawServer::new().await;
+    let sidecar = Sidecar::start(&config(&app, "")).await;
+    let (client, mut served) = event_stream(&sidecar, &mut app).await;
+    drop(client);
+    assert_eq!(served.rest().await.unwrap_or_default(), "");
+    drop(served);
+    sidecar.await_metric("nearside_event_streams", &[], 0).await;
+}

@@ -5,6 +5,7 @@ mod connections;
 mod failures;
 mod fidelity;
 mod framing;
+mod hang_ups;
 mod refusals;
 mod uploads;
 

@@ -23,7 +23,8 @@ async fn a_request_and_its_answer_arrive_as_they_do_directly() {
             let call = Call::to(way, "/a%2Fb//c?x=%20").method(method).header("host", "app");
             let call = call.header("cookie", "b=2").header("cookie", "a=1").header("x_under", "1");
             let answer = call.header("te", "trailers").body(body).over_h2().await;
-            let seen = app.seen().pop().unwrap();
+            let mut seen = app.seen().pop().unwrap();
+            seen.headers.remove("nearside-peer");
             format!("{:?}", (seen.method, seen.target, seen.headers, seen.body, answer))
         };
         let direct = exchange(ways.direct()).await;

@@ -29,6 +29,7 @@ mod http1;
 mod http2;
 mod inject;
 mod limits;
+mod memory;
 mod mesh;
 mod observe;
 mod peers;

@@ -2,6 +2,7 @@
 
 mod balancing;
 mod discovery;
+mod links;
 mod logins;
 mod peers;
 mod reads;

@@ -154,3 +154,17 @@ async fn a_taken_port_changes_nothing_until_it_is_free() {
     assert_eq!(sidecar.get("/").await.header("x-is"), "new");
     assert_eq!(Call::to(taken, "/readyz").status().await, 200);
 }
+
+#[tokio::test]
+async fn probes_are_answered_while_a_reload_is_stuck() {
+    let sidecar = Sidecar::start("").await;
+    // A reload that has opened a pipe waits for its writer.
+    let (pipe, config) = (sidecar.path("pipe"), sidecar.path("nearside.yaml"));
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    std::fs::rename(&pipe, &config).unwrap();
+    sidecar.signal(rustix::process::Signal::HUP);
+    let open = tokio::task::spawn_blocking(|| std::fs::File::options().write(true).open(config));
+    let _writer = crate::support::in_time("reload", open).await.unwrap().unwrap();
+
+    assert_eq!(sidecar.admin("/healthz").status().await, 200);
+}

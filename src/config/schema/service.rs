@@ -1,5 +1,7 @@
 //! The keys of a service and its routes.
 
+use std::sync::Arc;
+
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -34,7 +36,7 @@ section! {
         /// Whether calls carry the request's context, caller and deadline. Default: false.
         pub send_context: Option<bool>,
         /// The first route that matches applies.
-        pub routes: Option<List<Route>>,
+        pub routes: Option<Arc<List<Route>>>,
         #[serde(skip)]
         pub discovered: Option<Discovered>,
     }
@@ -67,7 +69,7 @@ section! {
         pub graphql: Option<Graphql>,
         pub cache: Option<RouteCache>,
         pub propagate: Option<Propagate>,
-        pub batch: Option<Batch>,
+        pub batch: Option<Box<Batch>>,
         /// More paths of this service whose cached answers a write on this route outdates.
         #[serde(default)]
         pub invalidates: List<Pattern>,
@@ -133,6 +135,15 @@ choice! {
 }
 
 impl Service {
+    pub fn routes(&self) -> &[Route] {
+        self.routes.as_deref().map_or(&[], |routes| routes)
+    }
+
+    /// Routes are most of a large config, so its copies share them until they are changed.
+    pub fn routes_mut(&mut self) -> &mut [Route] {
+        self.routes.as_mut().map_or(&mut [], |routes| &mut Arc::make_mut(routes).0)
+    }
+
     /// This service, with `defaults` for the keys that it does not set.
     pub fn or(&self, defaults: &Self) -> Self {
         Self {

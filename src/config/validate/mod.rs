@@ -311,7 +311,7 @@ fn routes(service_keys: &KeyPath, service: &Service, config: &Config) -> Checked
     if service.send_context == Some(true) {
         needs_context(keys![service_keys; "send_context"], config)?;
     }
-    let mut routes = service.routes.as_deref().unwrap_or_default().iter().enumerate();
+    let mut routes = service.routes().iter().enumerate();
     routes.try_for_each(|(at, one)| route(&keys![service_keys; "routes", at], one, config))
 }
 

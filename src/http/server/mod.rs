@@ -115,10 +115,9 @@ async fn await_input(stream: &mut Stream, timer: &mut LazyTimer, guard: &Guard) 
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(_) => return Poll::Ready(false),
                 Poll::Pending => {
-                    if !idle
-                        .get_or_insert_with(|| IdleConnection::since(since, cx.waker()))
-                        .is_dismissed()
-                    {
+                    // A channel has no file to give up.
+                    let register = || IdleConnection::since(since, cx.waker());
+                    if stream.is_channel() || !idle.get_or_insert_with(register).is_dismissed() {
                         ready!(timer.poll(cx, Activity::Idle { since }.deadline(guard.phase())));
                     }
                     return if stream.is_silent() { Poll::Ready(false) } else { Poll::Pending };

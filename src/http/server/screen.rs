@@ -18,24 +18,24 @@ pub fn screen(request: &mut Request) -> Result<ConnectionOptions, Problem> {
     if request.headers().len() > MAX_FIELDS {
         return Err(head_too_large());
     }
-    check(request).map_err(|detail| Problem::new(ProxyError::BadRequest, detail))?;
-
+    let has_options =
+        check(request).map_err(|detail| Problem::new(ProxyError::BadRequest, detail))?;
     let version = request.version();
+    if !has_options && version != Version::HTTP_10 && request.method() != Method::CONNECT {
+        return Ok(ConnectionOptions::default());
+    }
+
     // If no tunnel opens, what was already sent for it must not be read as requests.
     let is_connect = request.method() == Method::CONNECT;
     let headers = request.headers_mut();
     let says = |option| fields::lists(headers, &CONNECTION, option);
-    let has_options = headers.contains_key(CONNECTION);
     let options = ConnectionOptions {
-        close: is_connect
-            || has_options && says("close")
-            || version == Version::HTTP_10 && !says("keep-alive"),
+        close: is_connect || says("close") || version == Version::HTTP_10 && !says("keep-alive"),
         continue_first: version == Version::HTTP_11
             && fields::lists(headers, &EXPECT, "100-continue"),
     };
     // An upgrade to HTTP/2 would carry its later requests past every limit.
-    let is_upgrade = has_options
-        && version == Version::HTTP_11
+    let is_upgrade = version == Version::HTTP_11
         && says("upgrade")
         && headers.contains_key(UPGRADE)
         && !fields::members(headers, &UPGRADE).any(is_http);
@@ -53,9 +53,11 @@ fn is_http(protocol: &[u8]) -> bool {
     ["h2c", "h2", "http"].iter().any(|http| name.eq_ignore_ascii_case(http.as_bytes()))
 }
 
-fn check(request: &Request) -> Result<(), &'static str> {
-    let (mut host, mut is_chunked) = (None, false);
+/// Says whether any field asks something of the connection.
+fn check(request: &Request) -> Result<bool, &'static str> {
+    let (mut host, mut is_chunked, mut has_options) = (None, false, false);
     for (name, value) in request.headers() {
+        has_options |= name == EXPECT || fields::may_be_hop_by_hop(name, value);
         match *name {
             HOST if host.replace(value).is_some() => {
                 return Err("the request has two Host headers");
@@ -73,7 +75,7 @@ fn check(request: &Request) -> Result<(), &'static str> {
         }
     }
     check_host(request, host)?;
-    check_target(request)
+    check_target(request).map(|()| has_options)
 }
 
 fn nominates_framing(options: &HeaderValue) -> bool {

@@ -36,7 +36,7 @@ pub struct Finder {
     lookups: mpsc::Sender<HostLookup>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct AddressInfo {
     pub service: Option<Arc<str>>,
     /// With none, each connection shows what it speaks.

@@ -14,6 +14,7 @@ use tokio_rustls::TlsAcceptor;
 use super::{MESH_PROTOCOL, TlsError, TlsFailure};
 use crate::config::{self, Protocol, TlsMode, provider};
 use crate::net::Stream;
+use crate::net::link::LINK_PROTOCOL;
 use crate::route::Identity;
 
 const HANDSHAKE_RECORD: u8 = 0x16;
@@ -49,7 +50,8 @@ impl Acceptor {
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         if protocol == Protocol::Http {
-            config.alpn_protocols = vec!["h2".into(), "http/1.1".into(), MESH_PROTOCOL.into()];
+            config.alpn_protocols =
+                [LINK_PROTOCOL, b"h2", b"http/1.1", MESH_PROTOCOL].map(Vec::from).into();
         }
         Ok(Self { tls: Arc::new(config).into(), mode: own.mode, protocol })
     }

@@ -14,6 +14,7 @@ use super::spiffe::Verifier;
 use super::{MESH_PROTOCOL, TlsError};
 use crate::config::{self, File, OutsideTls, provider};
 use crate::net::Stream;
+use crate::net::link::LINK_PROTOCOL;
 use crate::route::{Address, Identity};
 
 #[derive(Debug, Clone, Copy)]
@@ -21,6 +22,7 @@ pub enum Alpn {
     Http1,
     Http2,
     Bytes,
+    LinkOrHttp1,
 }
 
 pub struct Connector {
@@ -30,7 +32,7 @@ pub struct Connector {
     /// With none, it is the host that is dialled.
     pub server_name: Option<String>,
     /// By `Alpn`.
-    configs: [Arc<ClientConfig>; 3],
+    configs: [Arc<ClientConfig>; 4],
 }
 
 impl Connector {
@@ -86,9 +88,10 @@ impl Connector {
         server_name: Option<String>,
     ) -> Self {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        let configs = [Some("http/1.1"), Some("h2"), None].map(|protocol| {
+        let offers: [&[&[u8]]; 4] = [&[b"http/1.1"], &[b"h2"], &[], &[LINK_PROTOCOL, b"http/1.1"]];
+        let configs = offers.map(|protocols| {
             let mut config = config.clone();
-            config.alpn_protocols.extend(protocol.map(Vec::from));
+            config.alpn_protocols.extend(protocols.iter().map(|name| name.to_vec()));
             Arc::new(config)
         });
         Self { fingerprint: HASHER.hash_one((is_mesh, settings)), is_mesh, server_name, configs }

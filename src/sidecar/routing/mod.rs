@@ -108,6 +108,7 @@ pub struct ConnectTarget {
 }
 
 /// Where a captured connection was going, and what the cluster has there.
+#[derive(Clone)]
 pub struct OriginalDst {
     pub address: SocketAddr,
     pub info: AddressInfo,

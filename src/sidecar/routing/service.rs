@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
+
 use super::Common;
 use super::client::ServiceClient;
 use crate::batch::Batcher;
@@ -48,7 +50,7 @@ impl OutboundService {
         previous: Option<&Self>,
     ) -> Self {
         let previous = previous.filter(|old| is_same_server(&old.config, &config));
-        let (name, listed) = (Arc::<str>::from(name), config.routes.as_deref().unwrap_or_default());
+        let (name, listed) = (Arc::<str>::from(name), config.routes());
         let has_cache = listed.iter().any(|route| route.cache.is_some());
         let has_facts = listed.iter().any(|route| route.propagate.is_some());
         let builder = RouteBuilder {
@@ -63,7 +65,8 @@ impl OutboundService {
             minds_writes: has_cache || (common.cache.publisher().is_some() && !name.is_empty()),
             has_cache_or_facts: has_cache || has_facts,
         };
-        let build = |route| builder.build(route, previous.and_then(|old| old.route_like(route)));
+        let alike = previous.map(Self::routes_alike);
+        let build = |route| builder.build(route, alike.as_ref().and_then(|find| find(route)));
         let routes = RouteTable {
             listed: listed.iter().map(build).collect(),
             other: builder.build(&config::Route::default(), None),
@@ -75,13 +78,20 @@ impl OutboundService {
         self.config.discovered.is_some()
     }
 
-    /// The route that gives the same answers to the same callers as `other` does.
-    fn route_like(&self, other: &config::Route) -> Option<&Route> {
+    /// Finds the route that gives the same answers to the same callers as another does.
+    fn routes_alike<'a>(&'a self) -> impl Fn(&config::Route) -> Option<&'a Route> {
         let essence =
             |route: &config::Route| config::Route { name: None, timeout: None, ..route.clone() };
-        let wanted = essence(other);
-        let configs = self.config.routes.as_deref().unwrap_or_default();
-        Some(self.routes.listed.get(configs.iter().position(|own| essence(own) == wanted)?)?)
+        let patterns = move |route: &config::Route| essence(route).label();
+        let mut by_patterns = HashMap::<_, Vec<_>>::default();
+        let configs = self.config.routes();
+        for (config, route) in configs.iter().zip(&self.routes.listed) {
+            by_patterns.entry(patterns(config)).or_default().push((config, route));
+        }
+        move |other| {
+            let (wanted, candidates) = (essence(other), by_patterns.get(&patterns(other))?);
+            candidates.iter().find(|(own, _)| essence(own) == wanted).map(|(_, route)| &***route)
+        }
     }
 }
 

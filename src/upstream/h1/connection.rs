@@ -12,6 +12,7 @@ use tokio::io::AsyncWrite;
 
 use crate::http::{Downstream, Problem};
 use crate::net::outbox::{self, Deferred};
+use crate::net::tls::Alpn;
 use crate::net::{AddressSource, Stream};
 use crate::upstream::pool::{Permit, Pool};
 
@@ -58,7 +59,7 @@ pub struct Lease {
 impl Http1Connection {
     pub async fn open(pool: &Rc<Pool>) -> Result<Rc<Self>, Problem> {
         let state = ConnectionState {
-            socket: Some(pool.dial_http1().await?),
+            socket: Some(pool.dial(Alpn::Http1).await?),
             unsent: Vec::new(),
             is_deferred: false,
             output: OutputState::Sent,
@@ -77,6 +78,10 @@ impl Http1Connection {
     /// The same, as far as the kernel has.
     pub fn is_silent(&self) -> bool {
         self.state.borrow_mut().stream().is_ok_and(|own| own.is_silent())
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.state.borrow_mut().stream().is_ok_and(|own| own.is_leaving())
     }
 
     pub fn unsent(&self) -> RefMut<'_, Vec<u8>> {

@@ -56,6 +56,7 @@ impl IdleConnections {
                 return None;
             }
             if connection.is_quiet(&mut Context::from_waker(Waker::noop()))
+                && !connection.is_leaving()
                 && (!asks_kernel || connection.is_silent())
             {
                 return Some(connection);

@@ -145,7 +145,7 @@ async fn exchange(
         lease.defer_write();
     }
     let headers = request.headers();
-    let wants_upgrade = headers.contains_key(UPGRADE);
+    let wants_upgrade = fields::has(headers, &UPGRADE);
     let asks_to_stay =
         request.version() == Version::HTTP_11 || fields::lists(headers, &CONNECTION, "keep-alive");
 

@@ -111,7 +111,7 @@ impl Upload {
 fn state_framing(request: &mut Request) -> Option<u64> {
     let known = request.body().size_hint().exact().or(request.body().is_empty().then_some(0));
     let headers = request.headers_mut();
-    if headers.contains_key(TRANSFER_ENCODING) {
+    if fields::has(headers, &TRANSFER_ENCODING) {
         fields::set(headers, CONTENT_LENGTH, None);
         return None;
     }

@@ -15,7 +15,8 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep};
 
-use crate::net::Stream;
+use crate::net::outbox::{self, Deferred};
+use crate::net::{GatheredStream, Stream};
 use crate::route::Address;
 use crate::telemetry::log::Throttle;
 
@@ -42,9 +43,12 @@ pub struct ProbedSocket(Rc<RefCell<ProbeState>>);
 #[derive(Clone)]
 pub struct Watchdog(Rc<RefCell<ProbeState>>);
 
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 struct ProbeState {
     /// Absent once the connection has been closed.
-    stream: Option<Stream>,
+    stream: Option<GatheredStream>,
+    /// Whether the outbox is going to send what is gathered.
+    is_deferred: bool,
     /// hyper's task, which must learn that the connection was closed.
     task: Waker,
     frames: FrameCursor,
@@ -69,7 +73,8 @@ struct FrameCursor {
 impl ProbedSocket {
     pub fn new(stream: Stream, is_to_sidecar: bool) -> (Self, Watchdog) {
         let shared = Rc::new(RefCell::new(ProbeState {
-            stream: Some(stream),
+            stream: Some(GatheredStream::new(stream)),
+            is_deferred: false,
             task: Waker::noop().clone(),
             frames: FrameCursor::default(),
             is_between_frames: false,
@@ -112,8 +117,8 @@ impl Watchdog {
         static THROTTLE: Throttle = Throttle::new();
         let shared = &mut *self.0.borrow_mut();
         let is_silent = shared.silent_ticks >= TICKS_BEFORE_SILENCE;
-        let Some(mut stream) = shared.stream.take_if(|_| is_silent) else { return };
-        stream.reset_on_drop(true);
+        let Some(mut own) = shared.stream.take_if(|_| is_silent) else { return };
+        own.stream.reset_on_drop(true);
         shared.task.wake_by_ref();
         if let Some(left_out) = THROTTLE.admit(Instant::now()) {
             tracing::warn!(%address, left_out, "closed an HTTP/2 connection that had gone silent");
@@ -135,7 +140,10 @@ impl ProbeState {
                 self.probes_left = self.probes_left.map(|left| left - 1);
             }
             // What the socket does not take now goes at the next tick, or before hyper's next frame.
-            let _ = self.poll_send_probe(&mut Context::from_waker(Waker::noop()));
+            let task = self.task.clone();
+            let cx = &mut Context::from_waker(&task);
+            let _ = self.poll_send_probe(cx);
+            let _ = self.stream().map(|own| own.get_mut().poll_send(cx));
         }
         self.silent_ticks >= TICKS_BEFORE_SILENCE
     }
@@ -150,8 +158,17 @@ impl ProbeState {
         Poll::Ready(Ok(()))
     }
 
-    fn stream(&mut self) -> io::Result<Pin<&mut Stream>> {
+    fn stream(&mut self) -> io::Result<Pin<&mut GatheredStream>> {
         self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::TimedOut.into())
+    }
+}
+
+impl Deferred for RefCell<ProbeState> {
+    /// If the socket is full, it wakes hyper's task, which flushes again. A read reports any error.
+    fn send_now(&self) {
+        let ProbeState { stream, task, is_deferred, .. } = &mut *self.borrow_mut();
+        *is_deferred = false;
+        let _ = stream.as_mut().map(|own| own.poll_send(&mut Context::from_waker(task)));
     }
 }
 
@@ -226,7 +243,11 @@ impl AsyncWrite for ProbedSocket {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.borrow_mut().is_between_frames = true;
+        let shared = &mut *self.0.borrow_mut();
+        shared.is_between_frames = true;
+        if shared.stream()?.has_gathered() && !std::mem::replace(&mut shared.is_deferred, true) {
+            outbox::defer(self.0.clone());
+        }
         Poll::Ready(Ok(()))
     }
 

@@ -134,7 +134,7 @@ fn connection_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Http2Co
             && connection.stalled_uploads.get() == 0
     };
     // A login stays on its connection, and a full pool has to make do with those that it has.
-    let (window, may_choose) = (memory::window_size(), !pool.is_private && !pool.is_full());
+    let (window, may_choose) = (window_for(request), !pool.is_private && !pool.is_full());
     let suits = |connection: &&Rc<Http2Connection>| !may_choose || connection.window == window;
     if let Some(connection) = http2.iter().filter(suits).find(has_room) {
         // The connection may have room for the next queued call too.
@@ -144,24 +144,32 @@ fn connection_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Http2Co
     if pool.is_full() {
         // Close an idle HTTP/1 connection to make room.
         pool.idle.close_oldest();
+    }
+    if pool.is_full() {
         return None;
     }
     let busy: usize = http2.iter().map(|connection| connection.streams.get()).sum();
     if pool.source == AddressSource::Endpoint && busy >= loops::SUSPICIOUS_CONNECTIONS {
         loops::mark(request.headers_mut());
     }
-    let connection = Http2Connection::new(pool);
+    let connection = Http2Connection::new(pool, window);
     http2.push(Rc::clone(&connection));
     Some(connection)
 }
 
+fn window_for(request: &Request) -> usize {
+    // Each small message that waits in hyper can keep 8 KiB of its read buffer alive.
+    let most = if request.is_grpc() { UPLOAD_WINDOW as usize } else { usize::MAX };
+    memory::window_size().min(most)
+}
+
 impl Http2Connection {
-    fn new(pool: &Pool) -> Rc<Self> {
+    fn new(pool: &Pool, window: usize) -> Rc<Self> {
         Rc::new(Self {
             sender: OnceCell::new(),
             stream_limit: Rc::new(Cell::new(MAX_STREAMS)),
             streams: Cell::new(0),
-            window: memory::window_size(),
+            window,
             stalled_uploads: Cell::new(0),
             is_going_away: Cell::new(false),
             last_used: Cell::new(Instant::now()),

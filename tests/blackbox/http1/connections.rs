@@ -248,3 +248,41 @@ async fn a_connection_whose_answer_arrived_whole_is_closed_without_a_reset() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_post_that_only_reads_takes_an_old_connection_and_is_sent_again_if_that_closes() {
+    let mut app = RawServer::new().await;
+    let config = crate::support::Sidecar::calling_config(&app, "read_only: true");
+    let sidecar = crate::support::Sidecar::start(&config).await;
+    let post = POST.replace("app", "users");
+    let mut caller = Raw::open(sidecar.outbound(), &post).await;
+    let mut served = app.accept().await;
+    served.message().await;
+    served.send(OK).await;
+    caller.message().await;
+
+    tokio::time::sleep(Duration::from_millis(900)).await;
+    caller.send(&post).await;
+    assert_eq!(served.message().await.body, "pay");
+    drop(served);
+    assert_eq!(app.answer(OK).await.body, "pay");
+    assert_eq!(caller.message().await.status(), 200);
+}
+
+#[tokio::test]
+async fn an_idle_connection_on_which_the_app_speaks_is_closed_at_once() {
+    let mut app = RawServer::new().await;
+    let ways = Ways::to(&app).await;
+    for way in ways.proxied() {
+        let mut caller = Raw::open(way, GET).await;
+        let mut served = app.accept().await;
+        served.head().await;
+        served.send(OK).await;
+        caller.message().await;
+        served.send("HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n").await;
+        assert_eq!(served.rest().await.unwrap_or_default(), "");
+        caller.send(GET).await;
+        app.answer(OK).await;
+        assert_eq!(caller.message().await.status(), 200);
+    }
+}

@@ -66,3 +66,29 @@ async fn a_1xx_response_states_no_body() {
         assert_eq!(caller.message().await.body, "ok");
     }
 }
+
+#[tokio::test]
+async fn a_line_that_is_no_field_is_left_out_unless_it_bears_on_framing() {
+    let mut app = RawServer::new().await;
+    let ways = Ways::to(&app).await;
+    for (line, status, caching) in [
+        ("Bad Name: 1", 200, ""),
+        ("X-Control: a\x01b", 200, ""),
+        ("no colon\r\n folded onto it", 200, ""),
+        ("Cache-Control: private\x7f", 200, "private, no-store"),
+        ("Content-Length\x0b: 1", 502, ""),
+        ("X: a\rTransfer-Encoding: chunked", 502, ""),
+        ("Content-Encoding: gzip\0", 502, ""),
+    ] {
+        for way in ways.proxied() {
+            let mut caller = Raw::open(way, GET).await;
+            let fields = format!("A: 1\r\n{line}\r\nz: 2\r\nContent-Length: 2");
+            app.answer(&format!("HTTP/1.1 200 OK\r\n{fields}\r\n\r\nok")).await;
+
+            let answer = caller.message().await;
+            assert_eq!((answer.status(), answer.header("cache-control")), (status, caching));
+            let kept = "HTTP/1.1 200 OK\r\nA: 1\r\nz: 2\r\nContent-Length: 2\r\n";
+            assert_eq!(answer.head.starts_with(kept) && answer.body == "ok", status == 200);
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! `Expect: 100-continue`, and answers that come before the upload has ended.
 
-use super::{GET, OK};
+use super::{CHUNKED_POST, GET, OK};
 use crate::support::{Origin, Raw, RawServer, Sidecar, Ways};
 
 const EXPECTING: &str =
@@ -120,4 +120,26 @@ async fn a_caller_over_its_limit_gets_429_during_an_upload_and_keeps_its_connect
     caller.send(EXPECTING).await;
     assert_eq!(caller.message().await.status(), 429);
     assert_eq!(app.calls(), 1);
+}
+
+#[tokio::test]
+async fn an_upload_goes_on_after_a_whole_answer_and_its_connection_is_used_again() {
+    let mut app = RawServer::new().await;
+    let ways = Ways::to(&app).await;
+    for way in ways.proxied() {
+        let mut caller = Raw::open(way, format!("{CHUNKED_POST}3\r\none\r\n")).await;
+        let mut served = app.accept().await;
+        served.head().await;
+        served.send(OK).await;
+        assert_eq!(caller.message().await.body, "ok");
+        caller.send("3\r\ntwo\r\n0\r\n\r\n").await;
+        for chunk in [Some("one"), Some("two"), None] {
+            assert_eq!(served.chunk().await.as_deref(), chunk);
+        }
+        served.line().await;
+        caller.send(GET).await;
+        assert_eq!(served.head().await.first_line(), "GET / HTTP/1.1");
+        served.send(OK).await;
+        caller.message().await;
+    }
 }

@@ -124,5 +124,5 @@ async fn a_login_outlasts_a_pause() {
         tokio::time::sleep(Duration::from_millis(2500)).await;
         ann.send(call.method("POST")).await.unwrap().text()
     });
-    assert_eq!(all(callers).await, ["ann"; 3]);
+    assert_eq!(all(callers).await, ["ann"; 4]);
 }

@@ -9,6 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 
 use super::in_time;
+use super::ways::LINKED;
 
 pub struct Raw(BufReader<TcpStream>);
 
@@ -113,6 +114,8 @@ impl Raw {
         loop {
             match &*self.line().await {
                 "\r\n" => return lines,
+                // So that the app sees the same by every way.
+                line if line.trim_end().ends_with(LINKED) => {}
                 line => lines += line,
             }
         }

@@ -132,3 +132,16 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has lost Redis, so it counts limits alone and hears of no writes"
+
+      - alert: NearsideBuffersFull
+        expr: sum by (instance) (rate(nearside_buffer_skips_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} skips caching or batching, because slow peers fill its buffers"
+
+      - alert: NearsideNearMemoryLimit
+        expr: rate(nearside_memory_refusals_total[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} answers 503, because its container's memory limit is near"

@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use bytes::Bytes;
+
 use crate::http::header_case::{CaseRecorder, HeaderCase, LineSplitter};
 
 /// Requests pipelined deeper than this have their header names in Title-Case.
@@ -50,6 +52,12 @@ pub enum Position {
 
 impl Framing {
     pub fn feed(&mut self, mut bytes: &[u8]) {
+        if self.position() == Position::Between
+            && let Some((lines, rest)) = whole_head_without_body(bytes)
+        {
+            self.note_head(HeaderCase::of_lines(Bytes::copy_from_slice(lines)));
+            bytes = rest;
+        }
         while !bytes.is_empty() {
             self.is_at_end_of_head = false;
             bytes = match self.state {
@@ -130,13 +138,17 @@ impl Framing {
         };
     }
 
-    fn end_head(&mut self, length: Option<u64>, is_chunked: bool) -> FramingState {
+    fn note_head(&mut self, header_case: HeaderCase) {
         self.heads += 1;
         self.is_at_end_of_head = true;
-        let header_case = self.case_recorder.take();
         if self.header_cases.len() < MAX_HEADER_CASES {
             self.header_cases.push_back((self.heads, header_case));
         }
+    }
+
+    fn end_head(&mut self, length: Option<u64>, is_chunked: bool) -> FramingState {
+        let header_case = self.case_recorder.take();
+        self.note_head(header_case);
         if is_chunked && length.is_some() {
             self.first_ambiguous.get_or_insert(self.heads);
         }
@@ -146,6 +158,24 @@ impl Framing {
             Some(left) => FramingState::Body { left },
         }
     }
+}
+
+/// The usual read, which need not be taken line by line. Gives the field lines, and what follows.
+fn whole_head_without_body(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    bytes.first().filter(|first| first.is_ascii_alphabetic())?;
+    let mut first_field = None;
+    for end in memchr::memchr_iter(b'\n', bytes) {
+        let (before, after) = bytes.split_at(end + 1);
+        let start = *first_field.get_or_insert(before.len());
+        match after {
+            _ if !before.ends_with(b"\r\n") => break,
+            [b'\r', b'\n', rest @ ..] => return Some((&before[start..], rest)),
+            [b'c' | b'C', ..] if value_of(after, b"content-length:").is_some() => break,
+            [b't' | b'T', ..] if value_of(after, b"transfer-encoding:").is_some() => break,
+            _ => {}
+        }
+    }
+    None
 }
 
 fn skip(left: u64, bytes: &[u8]) -> (u64, &[u8]) {

@@ -21,7 +21,7 @@ pub fn write(
     now: Instant,
 ) -> bool {
     let body = match response.body() {
-        Body::Stored(stored) if !response.headers().contains_key(CONNECTION) => {
+        Body::Stored(stored) if !fields::has(response.headers(), &CONNECTION) => {
             write_stored_head(output, stored, response.headers(), now);
             &stored.body
         }

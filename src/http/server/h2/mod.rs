@@ -1,7 +1,7 @@
 //! Serves an HTTP/2 connection.
 
 mod send_timeout;
-mod write_buffer;
+mod socket;
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -19,7 +19,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 
-use self::write_buffer::WriteBuffer;
+use self::socket::SharedSocket;
 use super::body_timeout::{self, BodyTimeout, TimedBody};
 use super::screen::screen;
 use super::{Handler, answer, timeouts};
@@ -47,7 +47,7 @@ pub async fn serve<H: Handler>(
     let grace_until =
         if guard.phase() == DrainPhase::Serving { opened } else { opened + DRAIN_GRACE };
     stream.wait_for_reader(patience.reader.0);
-    let socket = WriteBuffer::new(stream);
+    let socket = SharedSocket::new(stream);
     let in_use: InUse = Rc::new(Cell::new(opened));
     {
         let service = service_fn(|request| {

@@ -1,52 +1,34 @@
-//! A socket shared with hyper's HTTP/2 server, so that the sidecar can close it gracefully
-//! afterwards.
+//! A socket for HTTP/2, whose small writes are gathered.
 //!
-//! hyper writes each frame of data by itself. Here small ones are gathered, so that all the
-//! answers of one turn cost one system call and one packet.
+//! hyper writes each frame of data by itself. Here all the frames of one turn of the event loop cost
+//! one system call and one packet.
 
-use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::net::Stream;
+use super::{MAX_JOINED_BYTES, Stream};
 
 const MAX_GATHERED_BYTES: usize = 32 << 10;
-/// A larger write costs more to copy than to send.
-const MAX_SMALL_BYTES: usize = 8 << 10;
 
-#[derive(Clone)]
-pub struct WriteBuffer(Rc<RefCell<BufferedSocket>>);
-
-struct BufferedSocket {
-    stream: Stream,
+/// A flush does nothing: its owner calls `poll_send`.
+pub struct GatheredStream {
+    pub stream: Stream,
     gathered: Vec<u8>,
 }
 
-impl WriteBuffer {
+impl GatheredStream {
     pub fn new(stream: Stream) -> Self {
-        Self(Rc::new(RefCell::new(BufferedSocket { stream, gathered: Vec::new() })))
+        Self { stream, gathered: Vec::new() }
     }
 
-    /// Call this after each poll of hyper's connection, since hyper's own flushes do nothing.
-    pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.borrow_mut().poll_send(cx)
+    pub fn has_gathered(&self) -> bool {
+        !self.gathered.is_empty()
     }
 
-    pub fn wait_for_reader_without_limit(&self) {
-        self.0.borrow_mut().stream.wait_for_reader(None);
-    }
-
-    pub fn take_back(self) -> Option<Stream> {
-        Rc::into_inner(self.0).map(|socket| socket.into_inner().stream)
-    }
-}
-
-impl BufferedSocket {
-    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    pub fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while !self.gathered.is_empty() {
             match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.gathered))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
@@ -59,17 +41,17 @@ impl BufferedSocket {
     }
 }
 
-impl AsyncRead for WriteBuffer {
+impl AsyncRead for GatheredStream {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0.borrow_mut().stream).poll_read(cx, buffer)
+        Pin::new(&mut self.get_mut().stream).poll_read(cx, buffer)
     }
 }
 
-impl AsyncWrite for WriteBuffer {
+impl AsyncWrite for GatheredStream {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -83,12 +65,12 @@ impl AsyncWrite for WriteBuffer {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let mut socket = self.0.borrow_mut();
+        let socket = self.get_mut();
         let size = slices.iter().map(|slice| slice.len()).sum();
-        if size > MAX_SMALL_BYTES || socket.gathered.len() + size > MAX_GATHERED_BYTES {
+        if size > MAX_JOINED_BYTES || socket.gathered.len() + size > MAX_GATHERED_BYTES {
             ready!(socket.poll_send(cx))?;
         }
-        if size > MAX_SMALL_BYTES {
+        if size > MAX_JOINED_BYTES {
             return Pin::new(&mut socket.stream).poll_write_vectored(cx, slices);
         }
         if socket.gathered.is_empty() {
@@ -109,7 +91,7 @@ impl AsyncWrite for WriteBuffer {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_send(cx)
+        self.get_mut().poll_send(cx)
     }
 }
 
@@ -123,9 +105,9 @@ mod tests {
 
     use super::*;
 
-    fn pair() -> (WriteBuffer, UnixStream) {
+    fn pair() -> (GatheredStream, UnixStream) {
         let (near, far) = UnixStream::pair().unwrap();
-        (WriteBuffer::new(Stream::unix(near)), far)
+        (GatheredStream::new(Stream::unix(near)), far)
     }
 
     #[tokio::test]
@@ -146,13 +128,13 @@ mod tests {
     #[tokio::test]
     async fn writes_of_any_size_arrive_in_order_through_a_full_socket() {
         let (mut buffer, mut far) = pair();
-        let sizes = [1, MAX_SMALL_BYTES, 900, MAX_SMALL_BYTES + 1, 7000, 7000, 7000, 7000, 7000];
+        let sizes = [1, MAX_JOINED_BYTES, 900, MAX_JOINED_BYTES + 1, 7000, 7000, 7000, 7000, 7000];
         let frames: Vec<_> =
             (0..=u8::MAX).zip(sizes.iter().cycle()).map(|(byte, &size)| vec![byte; size]).collect();
         let write = async {
             for frame in &frames {
                 buffer.write_all(frame).await.unwrap();
-                assert!(buffer.0.borrow().gathered.len() <= MAX_GATHERED_BYTES);
+                assert!(buffer.gathered.len() <= MAX_GATHERED_BYTES);
             }
             buffer.shutdown().await.unwrap();
             drop(buffer);
