@@ -8,7 +8,7 @@ use super::scope::{Registration, Scope};
 use super::state::ScopeState;
 use super::{Context, deadline, remove_mesh_headers, trace};
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
-use crate::http::{Body, BodyEnd, Outcome, Request, Response, ResponseClass, Stage};
+use crate::http::{BodyEnd, Outcome, Request, Response, ResponseClass, Stage, detour};
 
 struct OpenScope {
     context: Arc<Context>,
@@ -23,12 +23,11 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(mut request: Request, next: impl Stage) -> Outcome {
-    let Some(context) = request.policy::<Context>() else { return next.send(request).await };
-    let scope = OpenScope::new(context, &mut request);
-    let mut response = next.send(request).await?;
-    scope.close_with(&mut response);
-    Ok(response)
+fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
+    match request.policy::<Context>() {
+        Some(context) => detour(OpenScope::new(context, &mut request).keep_through(request, next)),
+        None => next.pass_on(request),
+    }
 }
 
 impl OpenScope {
@@ -45,6 +44,12 @@ impl OpenScope {
         Self { context, scope, registration, is_from_mesh }
     }
 
+    async fn keep_through(self, request: Request, next: impl Stage) -> Outcome {
+        let mut response = next.send(request).await?;
+        self.close_with(&mut response);
+        Ok(response)
+    }
+
     /// Readies the app's response for the caller, and keeps the scope open until its body ends.
     fn close_with(self, response: &mut Response) {
         let Self { context, scope, registration, is_from_mesh } = self;
@@ -56,7 +61,7 @@ impl OpenScope {
         // A response that continues after its headers is a stream, and deadlines do not apply to
         // it.
         scope.lift_deadline();
-        if !matches!(response.body(), Body::Incoming(_) | Body::Wrapped(_)) {
+        if !response.body().is_streaming() {
             return;
         }
         let reported = reported.filter(|_| ResponseClass::is_pending(response));

@@ -77,6 +77,11 @@ impl Body {
         http_body::Body::is_end_stream(self)
     }
 
+    /// Whether it is still coming from its sender.
+    pub fn is_streaming(&self) -> bool {
+        matches!(self, Self::Incoming(_) | Self::Wrapped(_))
+    }
+
     /// At least so many.
     pub fn bytes_to_come(&self) -> usize {
         http_body::Body::size_hint(self).lower().try_into().unwrap_or(usize::MAX)

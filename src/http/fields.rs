@@ -119,7 +119,9 @@ pub fn set(headers: &mut HeaderMap, name: HeaderName, value: Option<HeaderValue>
 #[inline]
 pub fn may_be_hop_by_hop(name: &HeaderName, value: &HeaderValue) -> bool {
     match *name {
-        CONNECTION => !value.as_bytes().eq_ignore_ascii_case(b"keep-alive"),
+        CONNECTION => {
+            value != "keep-alive" && !value.as_bytes().eq_ignore_ascii_case(b"keep-alive")
+        }
         TE => value != "trailers",
         UPGRADE => true,
         _ => name == KEEP_ALIVE || name == PROXY_CONNECTION,

@@ -24,22 +24,20 @@ impl HeaderCase {
     /// Writes fields as lines, in the case that they came in. Unknown names get Title-Case.
     pub fn write(&self, output: &mut Vec<u8>, headers: &HeaderMap) {
         // Most often nothing was removed or changed, so the lines start just as they came.
-        let (mut fields, mut known) = (headers.iter().peekable(), &*self.0);
-        while let Some((name, value)) = fields.peek()
-            && let Some(rest) = after_line(known, name.as_str(), value.as_bytes())
-        {
-            (known, _) = (rest, fields.next());
-        }
+        let (mut fields, mut known) = (headers.iter(), &*self.0);
+        let changed = fields.find(|(name, value)| {
+            let rest = after_line(known, name.as_str().as_bytes(), value.as_bytes());
+            rest.map(|rest| known = rest).is_none()
+        });
         output.extend_from_slice(&self.0[..self.0.len() - known.len()]);
+        let Some(changed) = changed else { return };
         let start = output.len();
-        for (name, value) in fields {
+        for (name, value) in [changed].into_iter().chain(fields) {
             for part in [name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"] {
                 output.extend_from_slice(part);
             }
         }
-        if output.len() > start {
-            respell_each(&mut output[start..], known);
-        }
+        respell_each(&mut output[start..], known);
     }
 
     /// Restores the case of the names in header lines. Unknown names get Title-Case.
@@ -63,13 +61,14 @@ impl HeaderCase {
 }
 
 /// What follows the first line, if that is this field.
-fn after_line<'a>(lines: &'a [u8], name: &str, value: &[u8]) -> Option<&'a [u8]> {
+fn after_line<'a>(lines: &'a [u8], name: &[u8], value: &[u8]) -> Option<&'a [u8]> {
     let (own_name, rest) = lines.split_at_checked(name.len())?;
-    let rest = rest.strip_prefix(b": ")?.strip_prefix(value)?.strip_prefix(b"\r\n")?;
-    // A header's name is in lower case already.
-    let is_same =
-        own_name.iter().zip(name.bytes()).all(|(own, byte)| own.to_ascii_lowercase() == byte);
-    is_same.then_some(rest)
+    let rest = rest.strip_prefix(b": ")?;
+    let (own_value, rest) = rest.split_at_checked(value.len())?;
+    // An upstream's values are slices of its lines, and then need no comparing.
+    let is_same = (std::ptr::eq(own_value, value) || own_value == value)
+        && own_name.eq_ignore_ascii_case(name);
+    rest.strip_prefix(b"\r\n").filter(|_| is_same)
 }
 
 fn respell_each(mut lines: &mut [u8], mut known: &[u8]) {

@@ -17,6 +17,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{Either, err};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 use tower::service_fn;
@@ -28,7 +29,7 @@ use self::subject::Subject;
 use self::table::Id;
 use self::tier::{Tier, Tiers};
 use crate::config::{self, Config, Mode, Per, Scope};
-use crate::http::{Body, BodyWatcher, CallerNames, Outcome, Problem, Request, Stage, fields};
+use crate::http::{BodyWatcher, CallerNames, Outcome, Problem, Request, Stage, detour, fields};
 use crate::net::{Task, spawn_owned};
 use crate::redis::RedisLink;
 use crate::route::{PathReadings, Pattern};
@@ -61,17 +62,14 @@ pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))
 }
 
-async fn serve(request: Request, next: impl Stage) -> Outcome {
-    let permits = match request.route().policy::<Limits>() {
-        Some(limits) => limits.admit_request(&request)?,
-        None => InFlightPermits::default(),
-    };
-    if permits.0.is_empty() {
-        return next.send(request).await;
+fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
+    match request.route().policy::<Limits>().map(|limits| limits.admit_request(&request)) {
+        Some(Err(refusal)) => Either::Left(err(refusal)),
+        Some(Ok(permits)) if !permits.0.is_empty() => {
+            Either::Right(detour(permits.hold_through(request, next)))
+        }
+        _ => Either::Right(next.pass_on(request)),
     }
-    let mut outcome = next.send(request).await;
-    permits.keep_through(&mut outcome);
-    outcome
 }
 
 impl Limits {
@@ -233,13 +231,12 @@ impl Limit {
 
 impl InFlightPermits {
     /// Keeps the permits until the response has been sent. An open stream holds none.
-    fn keep_through(self, outcome: &mut Outcome) {
-        if let Ok(response) = outcome
-            && matches!(response.body(), Body::Incoming(_) | Body::Wrapped(_))
-            && !fields::is_event_stream(response.headers())
-        {
+    async fn hold_through(self, request: Request, next: impl Stage) -> Outcome {
+        let mut response = next.send(request).await?;
+        if response.body().is_streaming() && !fields::is_event_stream(response.headers()) {
             response.body_mut().watch(self);
         }
+        Ok(response)
     }
 }
 

@@ -27,6 +27,8 @@ pub(super) const KEEPALIVE: TcpKeepalive =
 /// Up to this size, copying slices together and one `send` cost less than a `writev`.
 pub const MAX_JOINED_BYTES: usize = 8 << 10;
 
+const MAX_COPIED_BYTES: usize = 64 << 10;
+
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 const LINGER_TOTAL: Duration = Duration::from_mins(1);
 const CHECK_EVERY: Duration = Duration::from_millis(50);
@@ -138,8 +140,8 @@ impl Stream {
         Poll::Ready(Ok(read.filled().len()))
     }
 
-    /// Reads as much as the budget allows, into memory of just that size. So a connection needs no
-    /// buffer of its own. It gives no bytes at the end of the input.
+    /// Reads as much as the budget allows, into memory that goes with the bytes. So a connection needs
+    /// no buffer of its own. It gives no bytes at the end of the input.
     pub fn poll_read_piece(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         poll_read_piece(self, cx)
     }
@@ -294,8 +296,8 @@ pub fn poll_read_piece(
     let read = tokio_util::io::poll_read_buf(Pin::new(from), cx, &mut (&mut scratch).limit(size));
     let piece = read.map_ok(|count| match count {
         0 => Bytes::new(),
-        // Not worth a copy.
-        _ if count > scratch.capacity() / 4 * 3 => memory::reserved(std::mem::take(&mut scratch)),
+        // Copies of many large sizes would each take pages of their own from the allocator.
+        _ if count > MAX_COPIED_BYTES => memory::reserved(std::mem::take(&mut scratch)),
         _ => memory::reserved(scratch.clone()),
     });
     scratch.clear();

@@ -66,6 +66,8 @@ impl SidecarState {
 
     /// All that can fail comes first, so a failure leaves the last good state whole.
     pub fn apply(&mut self, config: Config) -> Result<(), StartError> {
+        // What reading the config has freed would otherwise add to the peak.
+        mimalloc::collect(true);
         let snapshot = Snapshot::new(
             config,
             self.snapshot.as_ref(),
@@ -122,7 +124,7 @@ impl SidecarState {
     pub fn tidy(&self, now: Instant) {
         self.memory.tidy();
         self.streams.memory.tidy();
-        mimalloc::collect(false);
+        mimalloc::collect(true);
         if let Some(snapshot) = &self.snapshot {
             snapshot.limits.tidy(now);
             snapshot.common.cache.tidy();

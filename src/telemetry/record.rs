@@ -103,9 +103,7 @@ impl Record {
         self.status = Some(response.status());
         self.note_grpc_status(response.headers());
         self.cache_status = response.headers().get_all(CACHE_STATUS).iter().next_back().map(text);
-        if matches!(response.body(), Body::Incoming(_) | Body::Wrapped(_))
-            && !fields::is_event_stream(response.headers())
-        {
+        if response.body().is_streaming() && !fields::is_event_stream(response.headers()) {
             let body = std::mem::take(response.body_mut());
             *response.body_mut() = Body::wrap(RecordedBody { body, record: self });
         }

@@ -1,6 +1,6 @@
 //! Which service a call is for, and where it goes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -26,14 +26,14 @@ pub struct Directory {
     by_host: HashMap<String, Arc<OutboundService>>,
     /// Kubernetes Services. Their names follow the order of their ports, so only an address is sure.
     by_address: HashMap<SocketAddr, Arc<OutboundService>>,
-    caller: config::Caller,
+    /// The config that it was built from, without its services.
+    basis: config::Config,
     allows_unlisted: bool,
     pub(super) inspects_connect: bool,
     /// Stands for every host that is not listed.
     pub(super) unlisted: OutboundService,
     /// Set in Kubernetes.
     finder: Option<Arc<Finder>>,
-    tls: Option<config::Tls>,
     /// For calls to single pods.
     connectors: Mutex<HashMap<Identity, Arc<Connector>>>,
 }
@@ -46,16 +46,23 @@ impl Directory {
         previous: Option<&Self>,
     ) -> Result<Self, TlsError> {
         let config = &*common.config;
-        let keeps_callers = previous.is_some_and(|old| old.caller.names_alike(&config.caller));
+        let keeps_callers =
+            previous.is_some_and(|old| old.basis.caller.names_alike(&config.caller));
+        let basis = config::Config { services: BTreeMap::new(), ..config.clone() };
+        let has_same_basis = previous.is_some_and(|old| old.basis == basis);
         let discovery = Discovery::new(config.dns.as_ref());
         let (mut by_host, mut by_address) = (HashMap::default(), HashMap::default());
         for (name, service) in &config.services {
             let old = previous.and_then(|old| old.find(name)).filter(|old| *old.name == **name);
             let own = service.or(&config.service_defaults);
-            let client =
-                ServiceClient::new(name, &own, config, &discovery, old.map(|old| &old.client))?;
-            let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
-            let built = Arc::new(OutboundService::new(name, own, client, common, old));
+            let built = if let Some(same) = old.filter(|old| has_same_basis && old.config == own) {
+                Arc::clone(same)
+            } else {
+                let client =
+                    ServiceClient::new(name, &own, config, &discovery, old.map(|old| &old.client))?;
+                let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
+                Arc::new(OutboundService::new(name, own, client, common, old))
+            };
             let addresses = service.discovered.iter().flat_map(|own| &own.addresses);
             by_address.extend(addresses.map(|address| (*address, Arc::clone(&built))));
             by_host.extend(service.host_names(name).map(|host| (host, Arc::clone(&built))));
@@ -64,12 +71,11 @@ impl Directory {
         Ok(Self {
             by_host,
             by_address,
-            caller: config.caller.clone(),
+            basis,
             allows_unlisted: outbound.is_some_and(|on| on.unlisted == Unlisted::Pass),
             inspects_connect: outbound.is_some_and(|on| on.connect == ConnectMode::Inspect),
             unlisted: OutboundService::bare("", common),
             finder,
-            tls: config.tls.clone(),
             connectors: Mutex::default(),
         })
     }
@@ -209,7 +215,7 @@ impl Directory {
             return Ok(Arc::clone(known));
         }
         let wanted = std::slice::from_ref(identity);
-        let made = self.tls.as_ref().and_then(|own| Connector::mesh(own, wanted).ok());
+        let made = self.basis.tls.as_ref().and_then(|own| Connector::mesh(own, wanted).ok());
         let no_certificate =
             || Problem::new(ProxyError::TlsAlert, "this sidecar has no certificate");
         let made = Arc::new(made.ok_or_else(no_certificate)?);

@@ -18,7 +18,7 @@ use crate::upstream::timeout;
 
 pub struct OutboundService {
     pub name: Arc<str>,
-    config: config::Service,
+    pub config: config::Service,
     pub client: ServiceClient,
     pub routes: RouteTable,
     pub has_cache: bool,

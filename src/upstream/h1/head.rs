@@ -34,6 +34,8 @@ pub struct ResponseHead {
 struct StatedFraming {
     has_coding: bool,
     lengths: usize,
+    /// The last one, if it is a plain number.
+    length: Option<u64>,
     says_close: bool,
     says_keep_alive: bool,
     has_hop_by_hop: bool,
@@ -161,10 +163,15 @@ impl HeadReader {
 impl StatedFraming {
     fn note(&mut self, name: &HeaderName, value: &HeaderValue) {
         let members = || value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
-        self.has_hop_by_hop |= fields::may_be_hop_by_hop(name, value);
+        let may_be_hop_by_hop = fields::may_be_hop_by_hop(name, value);
+        self.has_hop_by_hop |= may_be_hop_by_hop;
         match *name {
-            CONTENT_LENGTH => self.lengths += members().count(),
+            CONTENT_LENGTH => {
+                self.length = fields::number(value.as_bytes());
+                self.lengths += if self.length.is_some() { 1 } else { members().count() };
+            }
             TRANSFER_ENCODING => self.has_coding = true,
+            CONNECTION if !may_be_hop_by_hop => self.says_keep_alive = true,
             CONNECTION => {
                 for option in members() {
                     self.says_close |= option.eq_ignore_ascii_case(b"close");
@@ -186,7 +193,8 @@ impl StatedFraming {
         if self.lengths == 0 {
             return Ok(BodyDecoder::until_close());
         }
-        let length = fields::content_length(headers);
+        let length =
+            self.length.filter(|_| self.lengths == 1).or_else(|| fields::content_length(headers));
         length.map(BodyDecoder::of_length).ok_or(Http1Error::Malformed("invalid content-length"))
     }
 }
