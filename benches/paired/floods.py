@@ -6,15 +6,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from paired import http2
 from paired.cases import LOOPBACK
 
 HOLD_SECONDS = 6
 STREAMS_A_CONNECTION = 100
 UPLOAD = bytes(2 << 20)
-# HTTP/2's frame types and flags.
-DATA, HEADERS, RESET, SETTINGS, WINDOW_UPDATE = 0, 1, 3, 4, 8
-END_STREAM = ACK = 1
-END_HEADERS = 4
 
 # How many requests were answered whole, refused with 503, and so on.
 Fates = Counter[str]
@@ -77,42 +74,24 @@ async def unread_streams(own: socket.socket, port: int, path: str) -> Fates:
     loop = asyncio.get_running_loop()
     await loop.sock_connect(own, (LOOPBACK, port))
     reader, writer = await asyncio.open_connection(sock=own)
-    fields = {":method": "POST", ":scheme": "http", ":authority": "files", ":path": path}
-    fields["content-type"] = "application/grpc"
-    block = b"".join(b"\0" + _text(name) + _text(value) for name, value in fields.items())
-    writer.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _frame(SETTINGS, 0, 0, b""))
-    writer.write(_frame(WINDOW_UPDATE, 0, 0, (1 << 30).to_bytes(4)))
     fates = dict.fromkeys(range(1, 2 * STREAMS_A_CONNECTION, 2), "waiting")
-    parts = ((HEADERS, END_HEADERS, block), (DATA, END_STREAM, bytes(5)))
-    writer.write(b"".join(_frame(kind, flags, n, own) for n in fates for kind, flags, own in parts))
-    with suppress(TimeoutError):
+    writer.write(http2.greeting() + b"".join(http2.grpc_call(stream, path) for stream in fates))
+    try:
         async with asyncio.timeout(HOLD_SECONDS):
             while True:
-                try:
-                    head = await reader.readexactly(9)
-                    await reader.readexactly(int.from_bytes(head[:3]))
-                except (EOFError, OSError):
-                    fates = {n: fate if fate == "503" else "reset" for n, fate in fates.items()}
-                    break
-                kind, is_last, stream = head[3], head[4] & END_STREAM, int.from_bytes(head[5:])
-                if kind == SETTINGS and not is_last:
-                    writer.write(_frame(SETTINGS, ACK, 0, b""))
-                elif kind in (HEADERS, DATA) and is_last:
+                kind, flags, stream, _ = await http2.read_frame(reader, writer)
+                if kind in (http2.HEADERS, http2.DATA) and flags & http2.END_STREAM:
                     # No answer fits in a window, so an end is right only as a refusal.
                     fates[stream] = "503" if fates[stream] == "waiting" else "WRONG"
-                elif kind == HEADERS:
+                elif kind == http2.HEADERS:
                     fates[stream] = "held"
-                elif kind == RESET and fates[stream] != "503":
+                elif kind == http2.RESET and fates[stream] != "503":
                     fates[stream] = "reset"
+    except TimeoutError:
+        pass
+    except (EOFError, OSError):
+        fates = {stream: fate if fate == "503" else "reset" for stream, fate in fates.items()}
     writer.transport.abort()
     # The transport closes the socket on the loop's next turn.
     await asyncio.sleep(0)
     return Fates(fates.values())
-
-
-def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
-    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
-
-
-def _text(text: str) -> bytes:
-    return bytes([len(text)]) + text.encode()

@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
-from paired import BenchError, cgroup, floods, loopback
+from paired import BenchError, cgroup, floods, loopback, messages
 from paired.cases import LOOPBACK
 from paired.floods import HOLD_SECONDS, Fates
 from paired.memory import resident
+from paired.messages import BUSY, TINY
 from paired.processes import Process, allow_many_files, find_program, unwind_on_signals
 from paired.proxies.nearside import build_release
 from paired.proxies.nginx import nginx_command
@@ -40,6 +41,8 @@ class Ports:
     deaf: int
     outbound: int
     admin: int
+    messages: int
+    messages_app: int
 
 
 @dataclass
@@ -91,6 +94,8 @@ FLOODS: dict[str, list[Flood]] = {
     "wrk": [_wrk],
     "streams": [_streams],
     "misses": [_misses],
+    "busy": [lambda ports, _: messages.run(ports.messages, ports.messages_app, [BUSY])],
+    "tiny": [lambda ports, _: messages.run(ports.messages, ports.messages_app, [BUSY, TINY])],
     "all": [_readers, _uploads, _wrk, _streams, _misses],
 }
 
@@ -108,6 +113,9 @@ def main() -> int:
         binary = str(Path(args.binary).absolute()) if args.binary else build_release()
         for scale in args.scale or [1, 10]:
             for name in args.flood or FLOODS:
+                # One stream each, at any scale.
+                if scale > 1 and name in ("busy", "tiny"):
+                    continue
                 print(f"{name} x{scale}: ", end="", flush=True)
                 has_passed &= _measure(binary, FLOODS[name], scale)
     except (BenchError, OSError) as error:
@@ -150,7 +158,7 @@ def _measure(binary: str, chosen: list[Flood], scale: int) -> bool:
 
 
 def _start_apps(stack: ExitStack, root: Path, scale: int) -> tuple[Ports, Path]:
-    files, grpc, *own = loopback.free_ports(7)
+    files, grpc, *own = loopback.free_ports(9)
     ports = Ports(*own)
     for name, size in SIZES.items():
         (root / name).write_bytes(bytes(size))
@@ -179,6 +187,8 @@ def _start_apps(stack: ExitStack, root: Path, scale: int) -> tuple[Ports, Path]:
             - {{ listen: "{LOOPBACK}:{ports.files}", app: "{LOOPBACK}:{files}" }}
             - {{ listen: "{LOOPBACK}:{ports.grpc}", app: "{LOOPBACK}:{grpc}" }}
             - {{ listen: "{LOOPBACK}:{ports.deaf}", app: "{LOOPBACK}:{deaf}" }}
+            - listen: "{LOOPBACK}:{ports.messages}"
+              app: "{LOOPBACK}:{ports.messages_app}"
         outbound: {{ listen: "{LOOPBACK}:{ports.outbound}" }}
         services:
           files:
