@@ -81,7 +81,7 @@ pub async fn call(
         Ok(Some(stored)) if is_overloaded => BatchOutcome::Overloaded(Arc::new(stored)),
         Ok(None) if is_overloaded => BatchOutcome::Failed(Problem::refusal(
             status,
-            "the bulk call failed, with an endless answer",
+            "the bulk call failed, and its answer was too large or too slow to be shared",
         )),
         Ok(stored) => stored
             .and_then(|stored| BulkAnswer::read(plan, key, ids, &asked, response, &stored.body))

@@ -45,6 +45,11 @@ pub struct InputEnd {
     is_hang_up: Cell<bool>,
 }
 
+/// Ends a response that the upstream gave up on hearing of the caller's end of input.
+#[derive(Debug, thiserror::Error)]
+#[error("the caller hung up")]
+pub struct HungUp;
+
 impl InputEnd {
     pub fn pass_on(&self) {
         self.is_passed_on.set(true);

@@ -43,7 +43,7 @@ pub use caller::{Caller, CallerNames};
 pub use class::ResponseClass;
 pub use classify::RequestClass;
 pub use destination::Destination;
-pub use downstream::Downstream;
+pub use downstream::{Downstream, HungUp};
 pub use fingerprint::Fingerprint;
 pub use key::{Digest, Key, Origin, Sharing, Variant};
 pub use problem::{Dialect, Problem, ProxyError};

@@ -1,4 +1,4 @@
-//! A socket for HTTP/2, whose small writes are gathered.
+//! A socket for HTTP/2, whose small writes are gathered, and whose small frames are packed.
 //!
 //! hyper writes each frame of data by itself. Here all the frames of one turn of the event loop cost
 //! one system call and one packet.
@@ -9,19 +9,30 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::packing::{FramePacker, PackedStreams};
 use super::{MAX_JOINED_BYTES, Stream};
 
 const MAX_GATHERED_BYTES: usize = 32 << 10;
+const PREFACE_BYTES: usize = 24;
 
 /// A flush does nothing: its owner calls `poll_send`.
 pub struct GatheredStream {
     pub stream: Stream,
     gathered: Vec<u8>,
+    packer: FramePacker,
 }
 
 impl GatheredStream {
-    pub fn new(stream: Stream) -> Self {
-        Self { stream, gathered: Vec::new() }
+    pub fn to_server(stream: Stream) -> Self {
+        Self { stream, gathered: Vec::new(), packer: FramePacker::after_preface(0) }
+    }
+
+    pub fn from_client(stream: Stream) -> Self {
+        Self { stream, gathered: Vec::new(), packer: FramePacker::after_preface(PREFACE_BYTES) }
+    }
+
+    pub fn packed_streams(&self) -> PackedStreams {
+        self.packer.streams().clone()
     }
 
     pub fn has_gathered(&self) -> bool {
@@ -47,7 +58,8 @@ impl AsyncRead for GatheredStream {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.get_mut().stream).poll_read(cx, buffer)
+        let Self { stream, packer, .. } = self.get_mut();
+        packer.poll_read(cx, stream, buffer)
     }
 }
 
@@ -107,7 +119,7 @@ mod tests {
 
     fn pair() -> (GatheredStream, UnixStream) {
         let (near, far) = UnixStream::pair().unwrap();
-        (GatheredStream::new(Stream::unix(near)), far)
+        (GatheredStream::to_server(Stream::unix(near)), far)
     }
 
     #[tokio::test]

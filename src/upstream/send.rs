@@ -20,7 +20,8 @@ use super::replay::ReplayableRequest;
 use super::{PeerStatus, h1, h2};
 use crate::http::grpc::{self, Code};
 use crate::http::{
-    BodyEnd, Dialect, Outcome, ProxyError, Request, Response, ResponseClass, Stage, loops, timeouts,
+    BodyEnd, Dialect, HungUp, Outcome, ProxyError, Request, Response, ResponseClass, Stage, loops,
+    timeouts,
 };
 use crate::net::AddressSource;
 
@@ -164,6 +165,9 @@ fn report_end(
 ) {
     let (endpoints, endpoint) = (Arc::clone(endpoints), Arc::clone(&call.endpoint));
     response.body_mut().on_end(move |end| {
+        if matches!(end, BodyEnd::Failed(error) if error.is::<HungUp>()) {
+            return;
+        }
         let has_failed = match dialect {
             Dialect::Grpc => ResponseClass::of_grpc(Code::of_end_by(&end, grpc_due)).is_failure(),
             Dialect::Http => matches!(end, BodyEnd::Failed(_)),

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::config::{HumanDuration, Timeout};
 use crate::http::{Body, BodyError, Problem};
+use crate::net::FrameDemand;
 
 /// A caller that states a length has the body at hand, and has no reason to send it slower.
 const MIN_BYTES_A_SECOND: u32 = 256;
@@ -79,6 +80,8 @@ impl BodyTimeout {
 pub struct TimedBody {
     pub incoming: Incoming,
     pub body_timeout: Option<Rc<BodyTimeout>>,
+    /// Set on HTTP/2.
+    pub demand: Option<FrameDemand>,
 }
 
 impl http_body::Body for TimedBody {
@@ -90,6 +93,9 @@ impl http_body::Body for TimedBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let polled = Pin::new(&mut self.incoming).poll_frame(cx);
+        if let Some(demand) = &mut self.demand {
+            demand.note(&polled);
+        }
         match (&self.body_timeout, &polled) {
             (None, _) => {}
             (Some(body_timeout), Poll::Pending) => body_timeout.wait(Instant::now()),

@@ -221,11 +221,19 @@ impl Lease {
         read
     }
 
+    pub fn has_passed_on_end(&self) -> bool {
+        self.state.borrow().output == OutputState::ShutDown
+    }
+
+    /// From now on, the server is not told of the caller's end of input.
+    pub fn forget_caller(&mut self) {
+        self.caller = None;
+    }
+
     /// Call this when the server closes without a response. If it took the caller's end of input for
     /// a hang-up, that is no failure, and the caller's connection is closed in turn.
     pub fn ends_with_caller(&self, cx: &Context<'_>) -> bool {
-        let is_shut_down = self.state.borrow().output == OutputState::ShutDown;
-        let caller = self.caller.as_ref().filter(|_| is_shut_down);
+        let caller = self.caller.as_ref().filter(|_| self.has_passed_on_end());
         caller.inspect(|caller| caller.input_end.confirm_hang_up(cx)).is_some()
     }
 

@@ -55,9 +55,13 @@ impl BodyDecoder {
         self.state == ENDED
     }
 
+    pub fn ends_by_closing(&self) -> bool {
+        self.state == DecoderState::UntilClose
+    }
+
     /// Call this when the server closes. Fails if the body is then cut short.
     pub fn close(&mut self) -> Result<(), Http1Error> {
-        if self.state != DecoderState::UntilClose {
+        if !self.ends_by_closing() {
             return Err(Http1Error::Cut(None));
         }
         self.state = ENDED;
@@ -99,10 +103,9 @@ impl BodyDecoder {
                     if self.text == b"\r\n" {
                         self.state = ENDED;
                     } else if self.text.ends_with(b"\r\n\r\n") {
+                        let trailers = trailers(&self.text).ok_or(BAD_TRAILERS)?;
                         self.state = ENDED;
-                        return Ok(Some(Frame::trailers(
-                            trailers(&self.text).ok_or(BAD_TRAILERS)?,
-                        )));
+                        return Ok(Some(Frame::trailers(trailers)));
                     }
                 }
                 DecoderState::ChunkSize | DecoderState::ChunkEnd | DecoderState::Trailers => {}

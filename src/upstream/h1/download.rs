@@ -9,7 +9,7 @@ use http_body::{Frame, SizeHint};
 use super::Http1Error;
 use super::connection::Lease;
 use super::decoder::BodyDecoder;
-use crate::http::{Body, BodyError};
+use crate::http::{Body, BodyError, HungUp};
 
 struct Http1Download {
     lease: Lease,
@@ -46,11 +46,18 @@ impl http_body::Body for Http1Download {
             if input.is_empty() {
                 // An empty slice would still keep its buffer.
                 *input = Bytes::new();
-                *input = ready!(lease.poll_read(cx)).map_err(|own| Http1Error::Cut(Some(own)))?;
-            }
-            if input.is_empty() {
-                decoder.close()?;
-                *keeps_alive = false;
+                let ended = match ready!(lease.poll_read(cx)) {
+                    Ok(piece) if piece.is_empty() => decoder.close().map(|()| *keeps_alive = false),
+                    Ok(piece) => {
+                        *input = piece;
+                        Ok(())
+                    }
+                    Err(error) => Err(Http1Error::Cut(Some(error))),
+                };
+                if ended.is_err() && lease.has_passed_on_end() {
+                    return Poll::Ready(Some(Err(HungUp.into())));
+                }
+                ended?;
             }
             let frame = decoder.decode(input)?;
             if decoder.has_ended() {

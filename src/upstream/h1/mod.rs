@@ -139,7 +139,7 @@ async fn exchange(
     request: &mut Request,
     may_defer: bool,
 ) -> Result<(Response, bool), Http1Error> {
-    let lease = Lease::new(connection, request.waiting_caller().cloned());
+    let mut lease = Lease::new(connection, request.waiting_caller().cloned());
     let mut upload = Upload::begin(&lease, request);
     if may_defer && upload.is_none() {
         lease.defer_write();
@@ -187,6 +187,10 @@ async fn exchange(
         tokio::task::spawn_local(upload.finish_beside_response());
     }
     let ResponseHead { mut response, decoder, keeps_alive, says_close } = head;
+    // If the server then gave up, its close would pass for the body's end.
+    if decoder.ends_by_closing() && !fields::is_event_stream(response.headers()) {
+        lease.forget_caller();
+    }
     *response.body_mut() = download::body(lease, decoder, input, keeps_alive && asks_to_stay);
     Ok((response, says_close))
 }

@@ -12,6 +12,7 @@ use super::OpenStream;
 use crate::http::grpc::{self, Code};
 use crate::http::{Body, BodyError, MAX_SEND_QUEUE_BYTES};
 use crate::memory::Reservation;
+use crate::net::FrameDemand;
 
 pub(super) struct Http2Download {
     body: Body,
@@ -19,11 +20,13 @@ pub(super) struct Http2Download {
     stream: Rc<OpenStream>,
     /// Until the reader asks for more and there is none, the server may have filled its window.
     unread: Reservation,
+    demand: FrameDemand,
 }
 
 impl Http2Download {
     pub fn new(body: Body, stream: Rc<OpenStream>, is_grpc: bool) -> Self {
-        Self { body, is_grpc, stream, unread: Reservation::default() }
+        let demand = stream.connection.packed.borrow().demand();
+        Self { body, is_grpc, stream, unread: Reservation::default(), demand }
     }
 }
 
@@ -36,6 +39,7 @@ impl http_body::Body for Http2Download {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
+        self.demand.note(&polled);
         let has_more = matches!(polled, Poll::Ready(Some(Ok(_)))) && !self.body.is_empty();
         let most = self.stream.connection.window + MAX_SEND_QUEUE_BYTES;
         self.unread.resize(if has_more { most } else { 0 });

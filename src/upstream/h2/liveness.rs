@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep};
 
 use crate::net::outbox::{self, Deferred};
-use crate::net::{GatheredStream, Stream};
+use crate::net::{GatheredStream, PackedStreams, Stream};
 use crate::route::Address;
 use crate::telemetry::log::Throttle;
 
@@ -73,7 +73,7 @@ struct FrameCursor {
 impl ProbedSocket {
     pub fn new(stream: Stream, is_to_sidecar: bool) -> (Self, Watchdog) {
         let shared = Rc::new(RefCell::new(ProbeState {
-            stream: Some(GatheredStream::new(stream)),
+            stream: Some(GatheredStream::to_server(stream)),
             is_deferred: false,
             task: Waker::noop().clone(),
             frames: FrameCursor::default(),
@@ -85,6 +85,10 @@ impl ProbedSocket {
             silent_ticks: 0,
         }));
         (Self(Rc::clone(&shared)), Watchdog(shared))
+    }
+
+    pub fn packed_streams(&self) -> PackedStreams {
+        self.0.borrow().stream.as_ref().map(GatheredStream::packed_streams).unwrap_or_default()
     }
 }
 

@@ -3,7 +3,7 @@
 mod download;
 mod liveness;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
@@ -29,7 +29,7 @@ use crate::http::{
 };
 use crate::memory::{self, Promise, Reservation, SMALL_BYTES};
 use crate::net::tls::Alpn;
-use crate::net::{AddressSource, DialError};
+use crate::net::{AddressSource, DialError, PackedStreams};
 
 /// What RFC 9113 asks every server to allow.
 const MAX_STREAMS: usize = 100;
@@ -50,6 +50,7 @@ pub struct Http2Connection {
     last_used: Cell<Instant>,
     capacity: Rc<PoolCapacity>,
     watchdog: std::cell::OnceCell<Watchdog>,
+    packed: RefCell<PackedStreams>,
 }
 
 pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, SendFailure> {
@@ -134,7 +135,7 @@ fn connection_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Http2Co
             && connection.stalled_uploads.get() == 0
     };
     // A login stays on its connection, and a full pool has to make do with those that it has.
-    let (window, may_choose) = (window_for(request), !pool.is_private && !pool.is_full());
+    let (window, may_choose) = (memory::window_size(), !pool.is_private && !pool.is_full());
     let suits = |connection: &&Rc<Http2Connection>| !may_choose || connection.window == window;
     if let Some(connection) = http2.iter().filter(suits).find(has_room) {
         // The connection may have room for the next queued call too.
@@ -157,12 +158,6 @@ fn connection_with_room(pool: &Pool, request: &mut Request) -> Option<Rc<Http2Co
     Some(connection)
 }
 
-fn window_for(request: &Request) -> usize {
-    // Each small message that waits in hyper can keep 8 KiB of its read buffer alive.
-    let most = if request.is_grpc() { UPLOAD_WINDOW as usize } else { usize::MAX };
-    memory::window_size().min(most)
-}
-
 impl Http2Connection {
     fn new(pool: &Pool, window: usize) -> Rc<Self> {
         Rc::new(Self {
@@ -175,12 +170,14 @@ impl Http2Connection {
             last_used: Cell::new(Instant::now()),
             capacity: Rc::clone(&pool.capacity),
             watchdog: std::cell::OnceCell::new(),
+            packed: RefCell::default(),
         })
     }
 
     async fn connect(self: &Rc<Self>, pool: &Rc<Pool>) -> Result<SendRequest<Body>, Problem> {
         let (stream, permit) = pool.dial(Alpn::Http2).await?;
         let (socket, watchdog) = ProbedSocket::new(stream, pool.is_mesh());
+        self.packed.replace(socket.packed_streams());
         let late = |_| Err(failure::of_dial(&pool.address, &DialError::TimedOut));
         let (sender, driver) = timeout(HANDSHAKE_TIMEOUT, handshake(pool, socket, self.window))
             .await

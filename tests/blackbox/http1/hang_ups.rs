@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 
-use super::{GET, OK, POST};
+use super::{CHUNKED_OK, GET, OK, POST};
 use crate::support::{Raw, RawServer, Sidecar, Ways, eventually};
 
 #[tokio::test]
@@ -77,4 +77,52 @@ async fn an_uploader_that_resets_while_the_app_is_not_reading_is_closed_at_both_
         eventually("reset", async || socket.take_error().unwrap().is_some()).await;
     }
     ways.near.await_metric("nearside_connections_open", &[], 0).await;
+}
+
+#[tokio::test]
+async fn callers_that_leave_in_the_middle_of_an_answer_get_no_endpoint_ejected() {
+    let (mut one, mut other) = (RawServer::new().await, RawServer::new().await);
+    let sidecar = Sidecar::start(&format!(
+        "outbound: {{ listen: '127.0.0.1:0' }}\nservices: {{ app: {{ endpoints: ['{one}', '{other}'] }} }}"
+    ))
+    .await;
+    let mut exchanges = Vec::new();
+    for _ in 0..24 {
+        let mut caller = Raw::open(sidecar.outbound(), GET).await;
+        let mut served = tokio::select! { own = one.accept() => own, own = other.accept() => own };
+        served.head().await;
+        served.send(CHUNKED_OK).await;
+        caller.head().await;
+        exchanges.push((caller, served));
+    }
+    let (callers, served): (Vec<_>, Vec<_>) = exchanges.into_iter().unzip();
+    drop(callers);
+    for mut served in served {
+        assert_eq!(served.rest().await.unwrap_or_default(), "");
+    }
+    sidecar.await_metric("nearside_connections_open", &[], 0).await;
+    assert_eq!(sidecar.metric("nearside_upstream_ejections_total", &[]).await, 0);
+}
+
+#[tokio::test]
+async fn a_half_close_is_kept_from_an_app_that_has_begun_to_answer_however_long_it_then_pauses() {
+    let mut app = RawServer::new().await;
+    let ways = Ways::to(&app).await;
+    let mut exchanges = Vec::new();
+    for way in ways.proxied() {
+        let mut caller = Raw::open(way, GET).await;
+        caller.half_close().await;
+        let mut served = app.accept().await;
+        served.head().await;
+        served.send("HTTP/1.1 200 OK\r\n\r\none ").await;
+        exchanges.push((caller, served));
+    }
+    // Longer than any rule waits.
+    tokio::time::sleep(Duration::from_millis(2600)).await;
+    for (mut caller, mut served) in exchanges {
+        assert!(tokio::time::timeout(Duration::ZERO, served.rest()).await.is_err());
+        served.send("two").await;
+        drop(served);
+        assert_eq!(caller.message().await.body, "one two");
+    }
 }

@@ -51,3 +51,31 @@ async fn a_hundred_stalled_uploads_do_not_block_another_request() {
         assert_served(&caller, &mut app).await;
     }
 }
+
+#[tokio::test]
+async fn small_messages_pass_one_by_one_and_none_is_lost_after_a_pause_in_reading() {
+    let mut app = H2Server::new().await;
+    let ways = Ways::to(&app).await;
+    let messages = |range: std::ops::Range<u32>| range.map(|number| format!("{number},"));
+    for way in ways.proxied() {
+        let (response, mut up) = H2Client::connect(way).await.post("/").await;
+        let (request, mut respond) = app.accept().await;
+        let mut down = respond.send_response(http::Response::new(()), false).unwrap();
+        let (mut heard, mut answered) = (request.into_body(), response.await.unwrap().into_body());
+        for (from, to) in [(&mut up, &mut heard), (&mut down, &mut answered)] {
+            for message in messages(0..50) {
+                from.send_data(message.clone().into(), false).unwrap();
+                assert_eq!(in_time("message", to.data()).await.unwrap().unwrap(), message);
+                to.flow_control().release_capacity(message.len()).unwrap();
+            }
+            // More than all windows on the way.
+            for message in messages(0..20_000) {
+                from.send_data(message.repeat(8).into(), false).unwrap();
+            }
+            from.send_trailers(http::HeaderMap::new()).unwrap();
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            let expected: String = messages(0..20_000).map(|one| one.repeat(8)).collect();
+            assert!(read_to_end(to).await.unwrap() == expected);
+        }
+    }
+}

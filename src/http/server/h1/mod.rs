@@ -180,7 +180,7 @@ impl<H: Handler> Http1Session<H> {
             }
             let gate = is_waiting.then(|| Rc::clone(&self.io));
             *request.body_mut() = Body::wrap(RequestBody::new(
-                TimedBody { incoming, body_timeout },
+                TimedBody { incoming, body_timeout, demand: None },
                 &io.uploads,
                 gate,
             ));

@@ -83,6 +83,8 @@ async fn send(
         match frame.map(|frame| frame.map(|frame| frame.into_data().unwrap_or_default())) {
             Some(Ok(data)) if data.is_empty() => {}
             Some(Ok(data)) => {
+                // After a write, a hang-up shows as a reset.
+                downstream.take_if(|_| is_half_closed);
                 let size = format!("{:X}\r\n", data.len());
                 write(caller, size.as_bytes().chain(data).chain(&b"\r\n"[..])).await?;
             }

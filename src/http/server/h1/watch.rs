@@ -17,7 +17,7 @@ use crate::net::{DrainPhase, LazyTimer, Stream};
 /// A half-close and a hang-up look the same, except that a half-close follows the request at once.
 pub const HALF_CLOSE_WITHIN: Duration = Duration::from_secs(1);
 /// Many apps take any end of input for a hang-up. One that comes this soon after the request is
-/// kept from the app for as long as the answer does not pause.
+/// kept from the app, unless nothing of the answer comes before the first check.
 const SURELY_HALF_CLOSE_WITHIN: Duration = Duration::from_millis(100);
 pub const CHECK_EVERY: Duration = Duration::from_millis(500);
 
@@ -34,6 +34,7 @@ struct InputEnded {
     looks_like_hang_up: bool,
     writes_seen: u64,
     silent_for: Duration,
+    was_checked: bool,
 }
 
 impl CallerWatch {
@@ -114,6 +115,7 @@ impl CallerWatch {
             looks_like_hang_up: now > io.since + HALF_CLOSE_WITHIN,
             writes_seen: io.output.writes,
             silent_for: Duration::ZERO,
+            was_checked: false,
         });
         if now > io.since + SURELY_HALF_CLOSE_WITHIN {
             pass_on_input_end(self.downstream.as_deref(), io);
@@ -134,7 +136,8 @@ impl CallerWatch {
             {
                 break;
             }
-            if is_silent {
+            // After a write, a hang-up shows as a reset. And a later end would be one to the next sidecar.
+            if !std::mem::replace(&mut ended.was_checked, true) && is_silent {
                 pass_on_input_end(downstream, io);
             }
             if let Some(own) = downstream.filter(|_| is_long_silent && !io.output.has_final_head)

@@ -28,7 +28,9 @@ use crate::http::{
     Body, BodyError, CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_SEND_QUEUE_BYTES, MAX_STREAMS, Request,
     StoredResponse, Tunnel, UPLOAD_WINDOW,
 };
-use crate::net::{DrainPhase, Guard, IdleConnection, LazyTimer, Stream, tunnel};
+use crate::net::{
+    DrainPhase, FrameDemand, GatheredStream, Guard, IdleConnection, LazyTimer, Stream, tunnel,
+};
 
 /// A caller that connects during a drain gets this long before GOAWAY, or it would only reconnect.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
@@ -47,15 +49,21 @@ pub async fn serve<H: Handler>(
     let grace_until =
         if guard.phase() == DrainPhase::Serving { opened } else { opened + DRAIN_GRACE };
     stream.wait_for_reader(patience.reader.0);
-    let socket = SharedSocket::new(stream);
+    let stream = GatheredStream::from_client(stream);
+    let (packed, socket) = (stream.packed_streams(), SharedSocket::new(stream));
     let in_use: InUse = Rc::new(Cell::new(opened));
     {
         let service = service_fn(|request| {
             if body_timeout::is_rpc(&request) {
                 socket.wait_for_reader_without_limit();
             }
+            // hyper reads a tunnel's frames itself.
+            if request.method() == Method::CONNECT {
+                packed.stop();
+            }
+            let demand = packed.demand();
             // Boxed, or it would be copied several times on its way into a task.
-            Box::pin(exchange(Rc::clone(&handler), request, patience, Rc::clone(&in_use)))
+            Box::pin(exchange(Rc::clone(&handler), request, demand, patience, Rc::clone(&in_use)))
         });
         let mut connection = pin!(
             http2::Builder::new(send_timeout::StreamExecutor)
@@ -145,6 +153,7 @@ impl IdleTimer {
 async fn exchange<H: Handler>(
     handler: Rc<H>,
     request: http::Request<Incoming>,
+    demand: FrameDemand,
     patience: Patience,
     in_use: InUse,
 ) -> Result<http::Response<Http2Reply>, Infallible> {
@@ -152,9 +161,11 @@ async fn exchange<H: Handler>(
     in_use.set(now);
     let body_timeout = BodyTimeout::of(&request, patience.body);
     let for_reader = patience.reader.0.filter(|_| !body_timeout::is_rpc(&request));
-    let mut request = Request::new(request.map(|incoming| match body_timeout.clone() {
-        None => Body::Incoming(incoming),
-        body_timeout => Body::wrap(TimedBody { incoming, body_timeout }),
+    let mut request = Request::new(request.map(|incoming| {
+        if http_body::Body::is_end_stream(&incoming) {
+            return Body::Empty;
+        }
+        Body::wrap(TimedBody { incoming, body_timeout: body_timeout.clone(), demand: Some(demand) })
     }));
     let dialect = request.hints().dialect;
     let is_head = request.method() == Method::HEAD;

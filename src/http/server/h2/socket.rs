@@ -15,8 +15,8 @@ use crate::net::{GatheredStream, Stream};
 pub struct SharedSocket(Rc<RefCell<GatheredStream>>);
 
 impl SharedSocket {
-    pub fn new(stream: Stream) -> Self {
-        Self(Rc::new(RefCell::new(GatheredStream::new(stream))))
+    pub fn new(stream: GatheredStream) -> Self {
+        Self(Rc::new(RefCell::new(stream)))
     }
 
     /// Call this after each poll of hyper's connection, since hyper's own flushes do nothing.
