@@ -42,8 +42,8 @@ services:
     std::thread::spawn(|| nearside::cli::main(arguments));
 
     let cases = [
-        (plain, "/", "200", 19),
-        (outbound, "/", "200", 19),
+        (plain, "/", "200", 10),
+        (outbound, "/", "200", 10),
         (outbound, "/cached", "200", 9),
         (plain, "/limited", "429", 8),
     ];

@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::packing::{FramePacker, PackedStreams};
+use super::pause::ReadPause;
 use super::{MAX_JOINED_BYTES, Stream};
 
 const MAX_GATHERED_BYTES: usize = 32 << 10;
@@ -24,15 +25,21 @@ pub struct GatheredStream {
 
 impl GatheredStream {
     pub fn to_server(stream: Stream) -> Self {
-        Self { stream, gathered: Vec::new(), packer: FramePacker::after_preface(0) }
+        let packer = FramePacker::after_preface(0, ReadPause::of_upstream());
+        Self { stream, gathered: Vec::new(), packer }
     }
 
     pub fn from_client(stream: Stream) -> Self {
-        Self { stream, gathered: Vec::new(), packer: FramePacker::after_preface(PREFACE_BYTES) }
+        let packer = FramePacker::after_preface(PREFACE_BYTES, ReadPause::of_caller());
+        Self { stream, gathered: Vec::new(), packer }
     }
 
     pub fn packed_streams(&self) -> PackedStreams {
         self.packer.streams().clone()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.packer.is_paused()
     }
 
     pub fn has_gathered(&self) -> bool {

@@ -10,6 +10,7 @@ mod listener;
 mod original;
 pub mod outbox;
 mod packing;
+mod pause;
 mod runtime;
 mod stream;
 mod task;

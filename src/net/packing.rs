@@ -17,6 +17,7 @@ use foldhash::HashMap;
 use tokio::io::ReadBuf;
 
 use super::Stream;
+use super::pause::ReadPause;
 
 const SMALL_FRAME_BYTES: usize = 1 << 10;
 /// So many always pass, which spares unary calls all of this.
@@ -47,6 +48,7 @@ pub struct FramePacker {
     next: Option<(usize, bool)>,
     /// How the input has ended, which is told after all that came before.
     end: Option<io::Result<()>>,
+    pause: ReadPause,
 }
 
 /// What a connection's packer shares with the readers of its streams.
@@ -60,6 +62,7 @@ struct PackingTable {
     /// Frames that go before any further input.
     released: VecDeque<u8>,
     is_stopped: bool,
+    readers_behind: usize,
     connection: Option<Waker>,
 }
 
@@ -80,6 +83,8 @@ struct DataCount {
 pub struct FrameDemand {
     streams: PackedStreams,
     taken: DataCount,
+    /// It has not asked for more than there was, so the rest may be piling up.
+    is_behind: bool,
 }
 
 impl DataCount {
@@ -144,7 +149,8 @@ impl PackingTable {
 
 impl PackedStreams {
     pub fn demand(&self) -> FrameDemand {
-        FrameDemand { streams: self.clone(), taken: DataCount::default() }
+        self.0.borrow_mut().readers_behind += 1;
+        FrameDemand { streams: self.clone(), taken: DataCount::default(), is_behind: true }
     }
 
     /// For a connection with a stream whose reader has no `FrameDemand`.
@@ -159,6 +165,7 @@ impl PackedStreams {
 impl FrameDemand {
     /// Call this with the outcome of each poll of hyper's body.
     pub fn note<E>(&mut self, polled: &Poll<Option<Result<http_body::Frame<Bytes>, E>>>) {
+        self.set_behind(matches!(polled, Poll::Ready(Some(Ok(_)))));
         match polled {
             Poll::Ready(Some(Ok(frame))) => self.taken.add(frame.data_ref().map_or(0, Bytes::len)),
             Poll::Pending if self.taken.small_frames >= FREE_SMALL_FRAMES => {
@@ -176,13 +183,29 @@ impl FrameDemand {
             _ => {}
         }
     }
+
+    fn set_behind(&mut self, is_behind: bool) {
+        let was_behind = std::mem::replace(&mut self.is_behind, is_behind);
+        let count = &mut self.streams.0.borrow_mut().readers_behind;
+        *count = *count + usize::from(is_behind) - usize::from(was_behind);
+    }
+}
+
+impl Drop for FrameDemand {
+    fn drop(&mut self) {
+        self.set_behind(false);
+    }
 }
 
 impl FramePacker {
     /// The input starts with so many bytes that are no frame.
-    pub fn after_preface(passing: usize) -> Self {
-        let streams = PackedStreams::default();
-        Self { streams, input: Bytes::new(), passing, is_in_headers: false, next: None, end: None }
+    pub fn after_preface(passing: usize, pause: ReadPause) -> Self {
+        let (streams, input) = (PackedStreams::default(), Bytes::new());
+        Self { streams, input, passing, is_in_headers: false, next: None, end: None, pause }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_paused()
     }
 
     pub fn streams(&self) -> &PackedStreams {
@@ -204,7 +227,8 @@ impl FramePacker {
             if let Some(end) = &mut self.end {
                 return Poll::Ready(std::mem::replace(end, Ok(())));
             }
-            let read = from.poll_read_piece(cx);
+            let is_a_reader_behind = || self.streams.0.borrow().readers_behind > 0;
+            let read = self.pause.poll_read_piece(cx, from, is_a_reader_behind);
             if read.is_pending() {
                 self.streams.0.borrow_mut().connection = Some(cx.waker().clone());
             }
@@ -295,8 +319,10 @@ mod tests {
 
     impl Packing {
         async fn new() -> Self {
-            let ((near, peer), packer) =
-                (UnixStream::pair().unwrap(), FramePacker::after_preface(0));
+            let ((near, peer), packer) = (
+                UnixStream::pair().unwrap(),
+                FramePacker::after_preface(0, ReadPause::of_upstream()),
+            );
             let reader = packer.streams().demand();
             let mut own = Self { packer, socket: Stream::unix(near), peer, reader };
             let start =

@@ -1,13 +1,16 @@
 //! What the budget for buffers and the container's limit make the sidecar do. `benches/pressure`
 //! measures the memory itself.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bytes::Bytes;
 
-use crate::support::{Origin, Raw, Sidecar, eventually, nearside, noise, reply};
+use crate::support::{
+    H2Client, H2Server, Origin, Raw, Sidecar, eventually, nearside, noise, read_to_end, reply,
+};
 
 const HELD: &str = "nearside_buffer_bytes";
 const SKIPS: &str = "nearside_buffer_skips_total";
@@ -91,7 +94,7 @@ impl Cgroup {
         let own = membership.lines().find_map(|line| Some(line.split_once(":memory:/")?.1));
         let mounts = Path::new("/sys/fs/cgroup");
         let parent = own.map_or(mounts.to_owned(), |own| mounts.join("memory").join(own));
-        let cgroup = Self(parent.join(format!("nearside-test-{}", std::process::id())));
+        let cgroup = Self(parent.join(format!("nearside-test-{:x}", rand::random::<u64>())));
         fs::create_dir(&cgroup.0).unwrap();
         for (name, value) in [
             ("memory.max", bytes),
@@ -104,6 +107,17 @@ impl Cgroup {
             }
         }
         cgroup
+    }
+
+    async fn sidecar_for(&self, app: impl Display) -> Sidecar {
+        let config = format!("inbound: {{ ports: [{{ listen: '127.0.0.1:0', app: '{app}' }}] }}");
+        Sidecar::start_with(&config, |command, home| {
+            *command = Command::new("sh");
+            command.args(["-c", "echo $$ >\"$0/cgroup.procs\" && exec \"$@\""]).arg(&self.0);
+            command.arg(nearside().get_program()).args(["run", "-c"]);
+            command.arg(home.join("nearside.yaml"));
+        })
+        .await
     }
 }
 
@@ -118,13 +132,7 @@ impl Drop for Cgroup {
 async fn near_the_containers_limit_new_requests_get_503_and_the_rest_go_on() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let (app, cgroup) = (files().await, Cgroup::limited_to(64 << 20));
-    let config = format!("inbound: {{ ports: [{{ listen: '127.0.0.1:0', app: '{app}' }}] }}");
-    let sidecar = Sidecar::start_with(&config, |command, home| {
-        *command = Command::new("sh");
-        command.args(["-c", "echo $$ >\"$0/cgroup.procs\" && exec \"$@\""]).arg(&cgroup.0);
-        command.arg(nearside().get_program()).args(["run", "-c"]).arg(home.join("nearside.yaml"));
-    })
-    .await;
+    let sidecar = cgroup.sidecar_for(&app).await;
     assert_eq!(sidecar.metric("nearside_memory_limit_bytes", &[]).await, 64 << 20);
 
     let mut readers = Vec::new();
@@ -142,4 +150,32 @@ async fn near_the_containers_limit_new_requests_get_503_and_the_rest_go_on() {
 
     drop(readers);
     eventually("recovery", async || sidecar.get("/1").status().await == 200).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root, for a cgroup"]
+async fn streams_that_were_let_in_empty_cannot_fill_the_container_and_end_whole_once_read() {
+    let (mut app, cgroup) = (H2Server::new().await, Cgroup::limited_to(64 << 20));
+    let sidecar = cgroup.sidecar_for(&app).await;
+    let mut streams = Vec::new();
+    for _ in 0..10 {
+        let client = H2Client::connect(sidecar.inbound()).await;
+        for _ in 0..100 {
+            let call = http::Request::post("http://app/files.Files/Watch")
+                .header("content-type", "application/grpc");
+            let (answer, _) = client.start(call.body(()).unwrap(), true).await;
+            let sender = app.accept().await.1.send_response(http::Response::new(()), false);
+            streams.push((answer.await.unwrap().into_body(), sender.unwrap()));
+        }
+    }
+    let body = Bytes::from("x".repeat(400_000));
+    for (_, sender) in &mut streams {
+        sender.send_data(body.clone(), true).unwrap();
+    }
+    sidecar.await_log("the container's memory limit is near, so new requests get 503").await;
+    assert_eq!(sidecar.admin("/healthz").status().await, 200);
+
+    let sizes =
+        streams.iter_mut().map(async |(answer, _)| read_to_end(answer).await.unwrap().len());
+    assert_eq!(futures_util::future::join_all(sizes).await, [body.len(); 1000]);
 }

@@ -75,6 +75,10 @@ impl ChannelState {
         self.input.len() + self.consumed <= self.window
     }
 
+    pub fn has_input(&self) -> bool {
+        !self.input.is_empty()
+    }
+
     pub fn apply(&mut self, header: FrameHeader) {
         match header.kind {
             FrameKind::Accept => self.is_accepted = true,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::io::AsyncWrite;
 use tokio::time::Instant;
 
@@ -14,6 +15,7 @@ use super::channel::{Channel, ChannelState};
 use super::frame::{FrameHeader, FrameKind, HEADER_BYTES};
 use super::{LinkState, LinkStatus, MAX_CHANNELS, SharedLink};
 use crate::memory::Reservation;
+use crate::net::pause::ReadPause;
 use crate::net::{DrainPhase, Guard, LazyTimer, Stream};
 
 /// Data stays well below this. Only a peer that asks for answers and reads none can reach it.
@@ -40,10 +42,11 @@ pub struct LinkDriver {
     buffer: Reservation,
     last_write: Instant,
     timer: LazyTimer,
+    pause: ReadPause,
 }
 
 impl LinkDriver {
-    pub fn new(stream: Stream, link: &SharedLink) -> Self {
+    pub fn new(stream: Stream, link: &SharedLink, pause: ReadPause) -> Self {
         Self {
             stream: Some(stream),
             link: Arc::clone(link),
@@ -53,6 +56,7 @@ impl LinkDriver {
             buffer: Reservation::default(),
             last_write: Instant::now(),
             timer: LazyTimer::new(),
+            pause,
         }
     }
 
@@ -73,7 +77,7 @@ impl LinkDriver {
             self.link.lock().announce(LinkStatus::Leaving);
         }
         // Reading comes first: a write that fails could hide what the peer said before it closed.
-        while let Poll::Ready(piece) = self.stream()?.poll_read_piece(cx)? {
+        while let Poll::Ready(piece) = self.poll_read(cx)? {
             if piece.is_empty() {
                 return Poll::Ready(Ok(()));
             }
@@ -97,8 +101,10 @@ impl LinkDriver {
         if is_unused { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    fn stream(&mut self) -> io::Result<&mut Stream> {
-        self.stream.as_mut().ok_or_else(|| ErrorKind::NotConnected.into())
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        let stream = self.stream.as_mut().ok_or(ErrorKind::NotConnected)?;
+        let is_a_reader_behind = || self.link.lock().channels.values().any(ChannelState::has_input);
+        self.pause.poll_read_piece(cx, stream, is_a_reader_behind)
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

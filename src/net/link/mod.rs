@@ -23,6 +23,7 @@ pub use self::channel::Channel;
 use self::channel::ChannelState;
 use self::driver::{LinkDriver, Role};
 use self::frame::{FrameHeader, FrameKind};
+use super::pause::ReadPause;
 use super::{Guard, Stream};
 
 /// For ALPN. A sidecar that does not know it picks plain HTTP/1.
@@ -70,7 +71,8 @@ impl Link {
     pub fn over(stream: Stream) -> Self {
         let dialled = stream.peer_address().map_or(0, address_mark);
         let link = Self { shared: SharedLink::default(), dialled };
-        tokio::task::spawn_local(LinkDriver::new(stream, &link.shared).run(Role::Client));
+        let driver = LinkDriver::new(stream, &link.shared, ReadPause::of_upstream());
+        tokio::task::spawn_local(driver.run(Role::Client));
         link
     }
 
@@ -111,7 +113,7 @@ pub async fn serve_link(stream: Stream, guard: &Guard, mut accept: impl FnMut(St
     guard.describe("link");
     let address = stream.ends().map_or(0, |own| address_mark(own.original.unwrap_or(own.local)));
     let role = Role::Server { guard, address, accept: &mut accept };
-    LinkDriver::new(stream, &SharedLink::default()).run(role).await;
+    LinkDriver::new(stream, &SharedLink::default(), ReadPause::of_caller()).run(role).await;
 }
 
 /// If the two ends differ about the server's address, a load balancer may be between them. It

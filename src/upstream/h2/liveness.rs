@@ -134,7 +134,8 @@ impl ProbeState {
     /// Says whether the connection counts as silent.
     fn tick(&mut self, has_open_streams: bool) -> bool {
         let may_probe = self.is_probe_unanswered || self.probes_left != Some(0);
-        if !(may_probe && (has_open_streams || self.is_answer_expected)) {
+        let is_paused = self.stream.as_ref().is_some_and(GatheredStream::is_paused);
+        if is_paused || !(may_probe && (has_open_streams || self.is_answer_expected)) {
             return false;
         }
         self.silent_ticks = self.silent_ticks.saturating_add(1);
