@@ -168,6 +168,8 @@ def _start_apps(stack: ExitStack, root: Path, scale: int) -> tuple[Ports, Path]:
             listen {LOOPBACK}:{grpc} http2;
             root {root};
             sendfile on;
+            # One descriptor for all streams, or it runs out of them and answers 500.
+            open_file_cache max=16;
             # Answers a POST with the file too.
             error_page 405 =200 $uri;
         }}

@@ -19,6 +19,21 @@ async fn assert_served(caller: &H2Client, app: &mut H2Server) {
     assert_eq!(read_to_end(response.body_mut()).await.unwrap().len(), FLOOD.len());
 }
 
+/// A sidecar knows that an upload is stalled only once it holds more than the app's window. A
+/// request that comes sooner shares that connection, and its fate.
+async fn await_stall(caller: &H2Client, app: &mut H2Server, upload: &mut h2::RecvStream) {
+    let mut window = 65_535;
+    while window > 0 {
+        window -= in_time("data", upload.data()).await.unwrap().unwrap().len();
+    }
+    // One round trip brings the sidecars' credit to the caller, and the next its data to them.
+    for _ in 0..2 {
+        let response = caller.get("/barrier").await;
+        app.accept().await.1.send_response(ok(), true).unwrap();
+        in_time("response", response).await.unwrap();
+    }
+}
+
 #[tokio::test]
 async fn a_hundred_stalled_downloads_do_not_block_another_request() {
     let mut app = H2Server::new().await;
@@ -46,7 +61,9 @@ async fn a_hundred_stalled_uploads_do_not_block_another_request() {
         for _ in 0..100 {
             let (response, mut upload) = caller.post("/stalled").await;
             upload.send_data(Bytes::from_static(&FLOOD), false).unwrap();
-            stalled.push((response, upload, app.accept().await));
+            let (mut request, respond) = app.accept().await;
+            await_stall(&caller, &mut app, request.body_mut()).await;
+            stalled.push((response, upload, request, respond));
         }
         assert_served(&caller, &mut app).await;
     }
