@@ -296,3 +296,46 @@ tests:
       - alertname: NearsideNearMemoryLimit
         eval_time: 45m
         exp_alerts: []
+
+  - name: a lost subscription fires, unless all of Redis is away
+    interval: 1m
+    input_series:
+      - { series: 'nearside_redis_subscribed{instance="deaf", to="changes"}', values: 0+0x60 }
+      - { series: 'nearside_redis_up{instance="deaf"}', values: 1+0x60 }
+      - { series: 'nearside_redis_subscribed{instance="away", to="changes"}', values: 0+0x60 }
+      - { series: 'nearside_redis_up{instance="away"}', values: 0+0x60 }
+    alert_rule_test:
+      - alertname: NearsideSubscriptionLost
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: deaf, to: changes }
+            exp_annotations:
+              summary: deaf reaches Redis, but cannot subscribe to changes
+
+  - name: an unexplained change fires for a while, and a distrusted route for as long as it is so
+    interval: 1m
+    input_series:
+      - series: nearside_cache_verifications_total{service="a", route="first", result="unexplained"}
+        values: _x20 1+0x40
+      - series: nearside_cache_verifications_total{service="a", route="later", result="unexplained"}
+        values: 0+0x20 1+0x40
+      - series: nearside_cache_verifications_total{service="a", route="well", result="explained"}
+        values: 0+9x60
+      - series: nearside_cache_distrusted{service="a", route="later"}
+        values: _x21 1+0x40
+    alert_rule_test:
+      - alertname: NearsideWrongCachedAnswers
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, service: a, route: first }
+            exp_annotations:
+              summary: Cached answers to first of a change with no write seen
+          - exp_labels: { severity: warning, service: a, route: later }
+            exp_annotations:
+              summary: Cached answers to later of a change with no write seen
+      - alertname: NearsideWrongCachedAnswers
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: { severity: warning, service: a, route: later }
+            exp_annotations:
+              summary: Cached answers to later of a change with no write seen

@@ -52,8 +52,9 @@ fn service_of(host: &str, config: &Config) -> Result<String, String> {
     let host = host.trim_end_matches('.').to_ascii_lowercase();
     let mut services = config.services.iter();
     let found = services.find(|(name, service)| service.host_names(name).any(|own| own == host));
-    found.map(|(name, _)| name.clone()).ok_or_else(|| {
-        let known: Vec<_> = config.services.keys().take(20).map(String::as_str).collect();
+    let own = config.name.as_ref().filter(|name| name.eq_ignore_ascii_case(&host));
+    found.map(|(name, _)| name).or(own).cloned().ok_or_else(|| {
+        let known: Vec<_> = config.services.keys().chain(&config.name).take(20).map(String::as_str).collect();
         format!("that is no service of this sidecar; write it like `http://SERVICE/path`, with one of: {}", known.join(", "))
     })
 }

@@ -122,9 +122,12 @@ impl AdminState {
 
     pub(super) async fn purge(&self, selection: &Selection) -> Purged {
         let cache = self.current.load().as_ref().map(|own| Arc::clone(&own.cache));
-        let purged = cache.as_ref().map_or(0, |cache| cache.purge(selection));
-        match cache.as_deref().and_then(Cache::publisher) {
-            Some(publisher) => Purged { purged, shared: Some(publisher.flush().await) },
+        let (config, service) = (self.config(), selection.service.as_deref());
+        let provider =
+            service.map(|name| config.services.get(name).map_or(name, |own| own.provider(name)));
+        let purged = cache.as_ref().map_or(0, |cache| cache.purge(selection, provider));
+        match cache.as_deref().and_then(Cache::outlets) {
+            Some(outlets) => Purged { purged, shared: Some(outlets.flush().await) },
             None => Purged { purged, shared: None },
         }
     }

@@ -16,8 +16,8 @@ use crate::http::directives::Directives;
 use crate::http::grpc::{Code, ENCODING, GrpcMessage};
 use crate::http::reuse::Unshareable;
 use crate::http::{
-    Body, Dialect, Key, Outcome, Problem, Request, Response, ResponseClass, Stage, StoredResponse,
-    Variant, fields, folded,
+    Body, Dialect, Key, Outcome, Problem, Request, Response, ResponseClass, ReturnedReads, Stage,
+    StoredResponse, Variant, fields, folded,
 };
 use crate::telemetry::request::trace_bulk_call;
 
@@ -166,16 +166,24 @@ impl BulkAnswer {
                 Some(Response::from_parts(head, Body::Whole(body.into())))
             }
             (Item::Absent, Missing::NotFound) if plan.protobuf.is_some() => {
-                Some(folded::status(Code::NotFound, NO_SUCH_ID))
+                Some(self.with_reads(folded::status(Code::NotFound, NO_SUCH_ID)))
             }
             (Item::Absent, Missing::NotFound) => {
                 let problem = Problem::refusal(StatusCode::NOT_FOUND, NO_SUCH_ID);
                 let mut response = problem.respond(Dialect::Http);
                 StoredResponse::unpack(&mut response);
-                Some(response)
+                Some(self.with_reads(response))
             }
             (Item::Absent | Item::Doubtful, _) => None,
         }
+    }
+
+    /// That an item is absent rests on what the bulk answer was built from.
+    fn with_reads(&self, mut response: Response) -> Response {
+        if let Some(returned) = self.head.extensions.get::<ReturnedReads>() {
+            response.extensions_mut().insert(returned.clone());
+        }
+        response
     }
 }
 

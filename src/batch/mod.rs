@@ -23,7 +23,7 @@ use self::plan::{BatchLookup, BatchPlan};
 use self::window::{BatchWindow, SequentialCallers};
 use crate::config;
 use crate::http::{
-    Digest, Key, MAX_LINKS, Outcome, Reason, Remedy, Request, SpanHandle, Stage, detour,
+    Digest, Key, MAX_LINKS, Outcome, ReadsQuery, Reason, Remedy, Request, SpanHandle, Stage, detour,
 };
 use crate::memory::{self, OptionalWork};
 use crate::telemetry::{CallMeter, Counter, METRICS};
@@ -97,8 +97,11 @@ fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome
     let Some(batcher) = request.policy::<Batcher>().filter(|_| !request.hints().is_spared) else {
         return next.pass_on(request);
     };
+    if request.hints().query == Some(ReadsQuery::Verify) {
+        return next.pass_on(request);
+    }
     // A bulk call carries no context, so it could not tell the service about an earlier write.
-    if request.hints().follows_write && request.route().sends_context {
+    if request.hints().follows_write && request.route().reads_others() {
         if request.is_shareable() {
             request.explain(Reason::FollowsWrite);
         }

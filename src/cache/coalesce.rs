@@ -1,6 +1,6 @@
 //! Fetches in progress, which other requests for the same answer can wait for.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::entry::Entry;
-use super::generations::Generation;
+use super::index::Validity;
 use crate::http::{Digest, Problem, SpanHandle};
 
 /// An older fetch takes no new waiters, so that one that hangs cannot block its key.
@@ -22,7 +22,8 @@ const MAX_SHARED_FETCHES: usize = 10_000;
 pub struct SharedFetches(Mutex<HashMap<Digest, SharedFetch>>);
 
 struct SharedFetch {
-    generation: Generation,
+    /// Set before its request is sent.
+    validity: Arc<OnceLock<Arc<Validity>>>,
     began: Instant,
     span: Option<Arc<SpanHandle>>,
     outcome: watch::Sender<Option<FetchOutcome>>,
@@ -52,14 +53,12 @@ impl SharedFetches {
     pub fn join(
         self: &Arc<Self>,
         slot: Digest,
-        generation: &Generation,
         span: Option<&Arc<SpanHandle>>,
         now: Instant,
     ) -> FetchRole {
         let mut fetches = self.0.lock();
-        // A different generation means a write or a purge since the fetch began.
         if let Some(open) = fetches.get(&slot)
-            && open.generation == *generation
+            && open.validity.get().is_none_or(|own| own.is_untouched())
             && now < open.began + JOIN_WINDOW
         {
             if let Some((own, fetch)) = span.zip(open.span.as_ref()) {
@@ -70,17 +69,17 @@ impl SharedFetches {
         if fetches.len() >= MAX_SHARED_FETCHES {
             return FetchRole::Alone;
         }
-        let outcome = watch::Sender::new(None);
+        let (outcome, validity) = (watch::Sender::new(None), Arc::default());
         fetches.insert(
             slot,
             SharedFetch {
-                generation: generation.clone(),
+                validity: Arc::clone(&validity),
                 began: now,
                 span: span.cloned(),
                 outcome: outcome.clone(),
             },
         );
-        FetchRole::Leader(FetchLeader { fetches: Arc::clone(self), slot, outcome })
+        FetchRole::Leader(FetchLeader { fetches: Arc::clone(self), slot, outcome, validity })
     }
 }
 
@@ -88,9 +87,15 @@ pub struct FetchLeader {
     fetches: Arc<SharedFetches>,
     slot: Digest,
     outcome: watch::Sender<Option<FetchOutcome>>,
+    validity: Arc<OnceLock<Arc<Validity>>>,
 }
 
 impl FetchLeader {
+    /// After a write or a purge of what it fetches, nobody else joins.
+    pub fn watch(&self, validity: &Arc<Validity>) {
+        self.validity.get_or_init(|| Arc::clone(validity));
+    }
+
     pub fn finish(self, outcome: FetchOutcome) {
         self.outcome.send_replace(Some(outcome));
     }

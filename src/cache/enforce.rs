@@ -1,16 +1,21 @@
 //! Acts on the cache's decisions.
 
+use std::sync::Arc;
+
 use http::header::{IF_RANGE, RANGE};
 use http::{Method, StatusCode};
 use tokio::time::Instant;
 
 use super::coalesce::FetchOutcome;
+use super::entry::Entry;
+use super::first_caller::Delivery;
 use super::lifetime::Freshness;
 use super::lookup::{CacheDecision, CacheLookup, Hit, MAX_WAITS};
 use super::rules::{is_outage, supersedes};
 use super::status::{CacheStatus, Forward};
 use super::store::Found;
-use crate::http::{Outcome, Problem, Remedy, Stage, fields, loops};
+use super::verify;
+use crate::http::{Outcome, Problem, Remedy, Response, Stage, fields, loops};
 
 impl CacheLookup {
     pub async fn enforce(mut self, mut decision: CacheDecision, next: impl Stage) -> Outcome {
@@ -30,8 +35,10 @@ impl CacheLookup {
                     let fetched =
                         fetch.start(std::mem::replace(&mut self.request, own), next).await;
                     let (fetched, delivery) = fetched.unwrap_or_default();
-                    let outcome =
-                        delivery.into_outcome(&self.cache_request, self.request.headers());
+                    let outcome = match delivery {
+                        Delivery::Entry(entry, _loan) => Ok(self.respond_with(&entry)),
+                        Delivery::Own(outcome) => outcome,
+                    };
                     return self.conclude(&CacheStatus::Fetched(forward, fetched), outcome);
                 }
                 CacheDecision::Forward(forward) => {
@@ -54,7 +61,10 @@ impl CacheLookup {
 
     pub fn answer(self, Hit { entry, is_stale, at, refresh }: Hit, next: impl Stage) -> Outcome {
         let Self { policy, mut request, cache_request, .. } = self;
-        let response = entry.respond(&cache_request, request.headers(), Some(at));
+        let mut response = entry.respond(&cache_request, request.headers(), Some(at));
+        if !is_stale {
+            policy.note_reads(&entry, &request, &mut response);
+        }
         policy.calls.count_saved(if is_stale { Remedy::Stale } else { Remedy::Cache }, &request);
         // The request has had its answer, so it can go on as the refresh.
         if let Some(fetch) = refresh {
@@ -70,17 +80,28 @@ impl CacheLookup {
                 });
             }
             drop(fetch.start(request, next));
+        } else if let Some(room) = policy.verifier.picks(&entry).filter(|_| !is_stale) {
+            verify::start(Arc::clone(&policy), entry, request, next, room);
         }
         policy
             .report(if is_stale { &CacheStatus::StaleHit } else { &CacheStatus::Hit }, Ok(response))
+    }
+
+    /// For a request that has waited for the entry's fetch.
+    fn respond_with(&self, entry: &Entry) -> Response {
+        let mut response = entry.respond(&self.cache_request, self.request.headers(), None);
+        self.policy.note_reads(entry, &self.request, &mut response);
+        response
     }
 
     /// `None` when the request has to look again.
     fn take_from(&mut self, outcome: FetchOutcome) -> Option<Outcome> {
         self.waits += 1;
         match outcome {
+            FetchOutcome::Shared(entry)
+                if entry.joinable_until.is_some_and(|end| end <= self.began) => {}
             FetchOutcome::Shared(entry) if entry.variant.fits(self.request.headers()) => {
-                return Some(Ok(entry.respond(&self.cache_request, self.request.headers(), None)));
+                return Some(Ok(self.respond_with(&entry)));
             }
             FetchOutcome::Failed(problem) => return Some(Err(problem)),
             FetchOutcome::Shared(entry) => {

@@ -11,11 +11,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::answer;
-use super::generations::Generation;
+use super::changes::tracker::Tracking;
+use super::index::{Standing, Ticket};
 use super::lifetime::{Freshness, Lifetime};
 use super::request::CacheRequest;
 use super::rules::{self, Reuse};
-use crate::http::{Response, StoredResponse, Variant};
+use crate::http::{ChangeStamp, Reason, Response, StoredResponse, Variant};
 
 /// With this many hits, an answer is in heavy use.
 const HOT: u8 = 5;
@@ -29,6 +30,10 @@ pub struct Entry {
     pub variant: Variant,
     pub lifetime: Lifetime,
     pub is_for_waiters: bool,
+    /// Set on a route with `until_changed`.
+    pub tracking: Option<Box<Tracking>>,
+    /// Set if it was outdated during its fetch, or is old. Who joined later must not get it.
+    pub joinable_until: Option<Instant>,
     /// What `Age` starts from. With a `ttl`, it does not count against the lifetime.
     age_on_arrival: Duration,
     is_retired: AtomicBool,
@@ -39,10 +44,10 @@ pub struct Entry {
 /// What was asked for, and the state of writes to it at that moment.
 #[derive(Debug, Clone)]
 pub struct EntrySource {
-    pub service: Arc<str>,
-    pub target: Box<str>,
     pub asked: Instant,
-    pub generation: Generation,
+    /// The last change of its service that had been heard.
+    pub heard: Option<ChangeStamp>,
+    pub ticket: Arc<Ticket>,
 }
 
 impl Entry {
@@ -57,16 +62,52 @@ impl Entry {
             variant,
             lifetime,
             is_for_waiters,
+            tracking: None,
+            joinable_until: None,
             is_retired: AtomicBool::new(false),
             hits: AtomicU8::new(0),
             last_refresh: Mutex::new(None),
         }
     }
 
+    pub fn standing(&self, now: Instant) -> Standing {
+        let validity = &self.source.ticket.validity;
+        validity.standing(|| {
+            self.tracking.as_ref().map_or(Standing::Outdated, |own| own.after_write(validity, now))
+        })
+    }
+
     pub fn freshness(&self, cache_request: &CacheRequest, now: Instant) -> Freshness {
-        match &cache_request.directives {
-            None => self.lifetime.at(now),
-            Some(directives) => self.lifetime.for_request(now, directives),
+        let lifetime = match &self.tracking {
+            None => &self.lifetime,
+            Some(own) if own.token_expires.is_some_and(|at| at <= now) => {
+                return Freshness::Expired;
+            }
+            Some(own) => &self.lifetime.until(own.fresh_until(&self.source.ticket.validity, now)),
+        };
+        let freshness = match &cache_request.directives {
+            None => lifetime.at(now),
+            Some(directives) => lifetime.for_request(now, directives),
+        };
+        match self.standing(now) {
+            Standing::Current => freshness,
+            Standing::Doubtful if lifetime.if_error.is_zero() => Freshness::Expired,
+            Standing::Doubtful if freshness != Freshness::Expired => Freshness::Fallback,
+            Standing::Doubtful | Standing::Outdated => Freshness::Expired,
+        }
+    }
+
+    /// The longest that it can have.
+    pub fn longest_lifetime(&self) -> Lifetime {
+        self.tracking.as_ref().map_or(self.lifetime, |own| self.lifetime.until(own.longest()))
+    }
+
+    /// For an entry that cannot be served at `now`.
+    pub fn why_expired(&self, now: Instant) -> Reason {
+        match (self.standing(now), &self.tracking) {
+            (Standing::Doubtful | Standing::Outdated, _) => Reason::Invalidated,
+            (Standing::Current, Some(tracking)) => tracking.why_expired(now),
+            (Standing::Current, None) => Reason::Expired,
         }
     }
 

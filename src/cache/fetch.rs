@@ -15,6 +15,7 @@ use super::coalesce::{FetchLeader, FetchOutcome, JOIN_WINDOW};
 use super::entry::{Entry, EntrySource};
 use super::first_caller::{Delivery, FirstCaller};
 use super::history::AnswerFate;
+use super::index::Standing;
 use super::rules::{self, OriginExchange, Reuse};
 use super::status::Fetched;
 use super::store::Found;
@@ -65,6 +66,7 @@ impl Fetch {
         next: impl Stage,
     ) -> oneshot::Receiver<(Fetched, Delivery)> {
         request.detach();
+        request.hints_mut().query = self.policy.query();
         // Those who join may have more time than the first caller, whose client keeps its own.
         if self.leader.is_some() && request.is_grpc() {
             self.linger =
@@ -136,6 +138,9 @@ impl Fetch {
             received,
             clock,
         };
+        if let Some(own) = self.policy.trusted().filter(|_| status.is_success()) {
+            self.policy.cache.changes.witness(&own.provider, head.extensions.get(), received);
+        }
         if status.is_client_error() {
             self.retire_found(status);
         }
@@ -191,9 +196,10 @@ impl Fetch {
                 caller.hand_over(body);
             }
             Collected::Whole => {
-                let entry = Arc::new(Entry::new(self.source.clone(), head, &collected, reuse));
+                let entry = self.policy.entry(self.source.clone(), asked, head, &collected, reuse);
                 caller.fetched.is_stored = self.complete(asked, &entry);
-                caller.deliver(Delivery::Entry(entry));
+                let loan = entry.stored.lend_body();
+                caller.deliver(Delivery::Entry(entry, loan));
             }
         }
     }
@@ -254,15 +260,21 @@ impl Fetch {
     }
 
     fn store(&self, asked: &HeaderMap, entry: &Arc<Entry>) -> bool {
-        let (status, lifetime) = (entry.stored.status, &entry.lifetime);
+        let (status, lifetime) = (entry.stored.status, entry.longest_lifetime());
         // What is there may yet be needed to cover this very failure.
         let is_needed = rules::is_outage(status) && self.holds_answer();
         if is_needed || self.policy.cache.store.knows_better(self.slot, self.source.asked) {
             return false;
         }
-        if lifetime.keep_until() > lifetime.received {
-            let insert = || self.policy.cache.store.insert(self.key.digest, asked, entry);
-            return self.policy.cache.generations.unless_outdated(&self.source.generation, insert);
+        // `until_changed` lengthens a 404's life only if it has one.
+        let is_unwanted =
+            status.is_client_error() && entry.lifetime.keep_until() <= lifetime.received;
+        if lifetime.keep_until() > lifetime.received && !is_unwanted {
+            let is_current = entry.standing(Instant::now()) == Standing::Current;
+            if is_current {
+                self.policy.cache.store.insert(self.key.digest, asked, entry);
+            }
+            return is_current;
         }
         if !entry.is_for_waiters {
             self.mark_unshareable(status);
@@ -279,14 +291,17 @@ impl Fetch {
 
     fn note_fate(&self, entry: &Entry, is_stored: bool) {
         let (cache, lifetime) = (&self.policy.cache, &entry.lifetime);
-        let fresh_until =
-            lifetime.received + lifetime.fresh_for.saturating_sub(lifetime.initial_age);
+        let fresh_until = entry.longest_lifetime().fresh_until();
+        let then =
+            entry.tracking.as_ref().map_or(Reason::Expired, |own| own.why_expired(fresh_until));
+        let then = self.policy.blame_expiry(then);
         let fate = match self.policy.config.ttl {
-            _ if is_stored => {
-                AnswerFate::Stored { fresh_until, purges: cache.generations.purges() }
+            _ if is_stored => AnswerFate::Stored { fresh_until, then },
+            _ if !entry.source.ticket.validity.is_untouched() => {
+                AnswerFate::Dropped(Reason::Invalidated)
             }
+            Some(_) if entry.stored.status.is_success() => AnswerFate::Dropped(then),
             _ if lifetime.is_fresh_on_arrival() => AnswerFate::Dropped(Reason::Invalidated),
-            Some(_) if entry.stored.status.is_success() => AnswerFate::Dropped(Reason::Expired),
             _ => AnswerFate::Dropped(Reason::Response),
         };
         // They differ when the answer is the first to say what it varies by.

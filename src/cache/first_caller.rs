@@ -5,13 +5,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::HeaderMap;
 use http::response::Parts;
 use http_body::Frame;
 use tokio::sync::{mpsc, oneshot};
 
 use super::entry::Entry;
-use super::request::CacheRequest;
 use super::status::Fetched;
 use crate::http::{Body, BodyError, Outcome, Problem, Response};
 use crate::memory;
@@ -30,7 +28,8 @@ enum FirstCallerState {
 }
 
 pub enum Delivery {
-    Entry(Arc<Entry>),
+    /// With its body on loan, so that it counts against the budget until its caller runs.
+    Entry(Arc<Entry>, Bytes),
     Own(Outcome),
 }
 
@@ -99,15 +98,6 @@ impl FirstCaller {
     fn send(&self, piece: TeePiece) {
         if let FirstCallerState::Reading(caller) = &self.state {
             let _ = caller.try_send(piece);
-        }
-    }
-}
-
-impl Delivery {
-    pub fn into_outcome(self, cache_request: &CacheRequest, request: &HeaderMap) -> Outcome {
-        match self {
-            Self::Entry(entry) => Ok(entry.respond(cache_request, request, None)),
-            Self::Own(outcome) => outcome,
         }
     }
 }

@@ -18,7 +18,11 @@ pub struct History {
 /// Of the last answer for a slot.
 #[derive(Clone)]
 pub enum AnswerFate {
-    Stored { fresh_until: Instant, purges: u32 },
+    /// `then` is why it is a miss once that time has passed.
+    Stored {
+        fresh_until: Instant,
+        then: Reason,
+    },
     Dropped(Reason),
 }
 
@@ -40,14 +44,7 @@ impl CacheLookup {
             (_, Found::Unshareable) => Reason::Response,
             // The lookup has passed it over, so it is outdated.
             (_, Found::Entry(_)) => Reason::Invalidated,
-            (Some(AnswerFate::Stored { fresh_until, .. }), _) if fresh_until <= now => {
-                Reason::Expired
-            }
-            (Some(AnswerFate::Stored { purges, .. }), _)
-                if purges != cache.generations.purges() =>
-            {
-                Reason::Invalidated
-            }
+            (Some(AnswerFate::Stored { fresh_until, then }), _) if fresh_until <= now => then,
             (Some(AnswerFate::Stored { .. }), _) => Reason::Evicted,
             (None, _) => self.splitter().map_or(Reason::Cold, Reason::KeySplit),
         }

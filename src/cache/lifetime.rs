@@ -9,7 +9,7 @@ use crate::http::directives::Directives;
 /// How long an expired answer is kept so that a 304 can renew it, or `max-stale` can ask for it.
 const KEEP_EXPIRED: Duration = Duration::from_mins(10);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Lifetime {
     pub received: Instant,
     /// How much of `fresh_for` was already used up then.
@@ -23,6 +23,8 @@ pub struct Lifetime {
     /// How long before its expiry an answer in heavy use is refreshed.
     pub refresh_ahead: Duration,
     pub has_validator: bool,
+    /// What the jitter has left of the route's times, up to 1.
+    pub jitter: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,6 +41,10 @@ pub enum Freshness {
 }
 
 impl Freshness {
+    pub fn is_fresh(self) -> bool {
+        matches!(self, Self::Fresh | Self::Aging)
+    }
+
     /// Whether the answer can be served without waiting for the origin.
     pub fn is_servable(self) -> bool {
         matches!(self, Self::Fresh | Self::Aging | Self::Revalidate)
@@ -58,7 +64,17 @@ impl Lifetime {
             on_request: zero,
             refresh_ahead: zero,
             has_validator: false,
+            jitter: 1.0,
         }
+    }
+
+    /// The same, with its freshness ending at `end`.
+    pub fn until(&self, end: Instant) -> Self {
+        Self { fresh_for: end.saturating_duration_since(self.received), ..*self }
+    }
+
+    pub fn fresh_until(&self) -> Instant {
+        self.received + self.fresh_for.saturating_sub(self.initial_age)
     }
 
     pub fn at(&self, now: Instant) -> Freshness {

@@ -12,14 +12,16 @@ use tower::service_fn;
 
 use super::CachePolicy;
 use super::coalesce::{FetchLeader, FetchRole, FetchWaiter, JOIN_WINDOW};
-use super::entry::{Entry, EntrySource};
+use super::entry::Entry;
 use super::fetch::Fetch;
+use super::index::Standing;
 use super::lifetime::Freshness;
 use super::request::CacheRequest;
 use super::status::{CacheStatus, Forward, ForwardKind};
 use super::store::Found;
 use crate::http::{
-    Digest, Key, MaybeDetour, Outcome, Reason, Request, RequestClass, Stage, detour, loops,
+    Digest, Key, MaybeDetour, Outcome, ReadsQuery, Reason, Request, RequestClass, Stage, detour,
+    loops,
 };
 
 /// How often a request waits for another's fetch whose answer then turns out not to fit it.
@@ -102,6 +104,9 @@ fn start<N: Stage>(policy: Arc<CachePolicy>, request: Request, next: N) -> HitOr
         vary: None,
         waits: 0,
     };
+    if lookup.request.hints().query == Some(ReadsQuery::Verify) {
+        return Either::Right(detour(lookup.verify_in_passing(next)));
+    }
     match lookup.decide(began) {
         decision if lookup.policy.is_observed => {
             Either::Right(detour(lookup.observe(decision, next)))
@@ -155,7 +160,7 @@ impl CacheLookup {
             && !loops::is_marked(self.request.headers());
         let mut leader = None;
         loop {
-            let (now, source) = (Instant::now(), self.policy.source(self.request.uri()));
+            let now = Instant::now();
             let (slot, found) = self.find(now);
             let (known, is_shareable) = match &found {
                 Found::Entry(entry) => match self.may_serve(entry, now) {
@@ -164,7 +169,10 @@ impl CacheLookup {
                         return self.hit(slot, Arc::clone(entry), freshness, now);
                     }
                     None if self.cache_request.insists() => (Some(Forward::ON_REQUEST), false),
-                    None => (Some(Forward::EXPIRED), entry.is_for_waiters),
+                    None => {
+                        let reason = self.policy.blame_expiry(entry.why_expired(now));
+                        (Some(Forward { kind: ForwardKind::Stale, reason }), entry.is_for_waiters)
+                    }
                 },
                 Found::Unshareable => (None, false),
                 Found::Nothing => (None, true),
@@ -179,7 +187,7 @@ impl CacheLookup {
                 return CacheDecision::Forward(forward());
             }
             if leader.is_none() && is_shareable && may_wait {
-                match self.policy.cache.fetches.join(slot, &source.generation, self.span(), now) {
+                match self.policy.cache.fetches.join(slot, self.span(), now) {
                     FetchRole::Waiter(waiter) => return CacheDecision::Join(waiter, kind),
                     // Another worker's fetch may have ended since the look, so look once more.
                     FetchRole::Leader(own) => {
@@ -189,7 +197,7 @@ impl CacheLookup {
                     FetchRole::Alone => {}
                 }
             }
-            return CacheDecision::Fetch(self.fetch(slot, source, found, leader), forward());
+            return CacheDecision::Fetch(self.fetch(slot, found, leader), forward());
         }
     }
 
@@ -197,8 +205,7 @@ impl CacheLookup {
         let cache = &self.policy.cache;
         match cache.store.find(self.key.digest, self.vary.as_deref(), self.request.headers(), now) {
             (slot, Found::Entry(entry))
-                if entry.is_retired()
-                    || !cache.generations.is_current(&entry.source.generation) =>
+                if entry.is_retired() || entry.standing(now) == Standing::Outdated =>
             {
                 (slot, Found::Nothing)
             }
@@ -227,13 +234,10 @@ impl CacheLookup {
 
     /// `None` if the answer is being fetched already.
     fn refresh(&self, slot: Digest, entry: &Arc<Entry>, now: Instant) -> Option<Box<Fetch>> {
-        let source = self.policy.source(self.request.uri());
-        let FetchRole::Leader(leader) =
-            self.policy.cache.fetches.join(slot, &source.generation, None, now)
-        else {
+        let FetchRole::Leader(leader) = self.policy.cache.fetches.join(slot, None, now) else {
             return None;
         };
-        Some(self.fetch(slot, source, Found::Entry(Arc::clone(entry)), Some(leader)))
+        Some(self.fetch(slot, Found::Entry(Arc::clone(entry)), Some(leader)))
     }
 
     /// Whether the request itself asks for all that `entry` holds, and for no more.
@@ -247,13 +251,11 @@ impl CacheLookup {
         self.request.span().filter(|_| !self.policy.is_observed)
     }
 
-    fn fetch(
-        &self,
-        slot: Digest,
-        source: EntrySource,
-        found: Found,
-        leader: Option<FetchLeader>,
-    ) -> Box<Fetch> {
+    fn fetch(&self, slot: Digest, found: Found, leader: Option<FetchLeader>) -> Box<Fetch> {
+        let source = self.policy.source(self.request.uri());
+        if let Some(leader) = &leader {
+            leader.watch(&source.ticket.validity);
+        }
         Box::new(Fetch {
             policy: Arc::clone(&self.policy),
             key: self.key,

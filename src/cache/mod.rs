@@ -1,13 +1,14 @@
 //! The near cache: remembers answers, and makes one fetch for callers who ask at the same time.
 
 mod answer;
+pub mod changes;
 mod coalesce;
 mod enforce;
 mod entry;
 mod fetch;
 mod first_caller;
-mod generations;
 mod history;
+mod index;
 pub mod invalidation;
 mod language;
 mod lifetime;
@@ -22,49 +23,83 @@ mod status;
 mod store;
 #[cfg(test)]
 mod tests;
+mod verify;
 
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
+
+pub use self::changes::announce::Announcer;
+pub use self::changes::follow::follow;
+pub use self::changes::membership::ProvidedService;
+use self::changes::tracker::ChangeTracker;
 use self::coalesce::SharedFetches;
-use self::generations::Generations;
 use self::history::History;
+use self::index::EntryIndex;
 pub use self::invalidation::publish::Publisher;
-pub use self::invalidation::subscribe::{Subscriptions, subscribe};
-pub use self::policy::CachePolicy;
+use self::invalidation::repeat;
+pub use self::invalidation::subscribe::{ExpectedProvider, Subscriptions, subscribe};
+pub use self::policy::{CachePolicy, CachedRoute};
 pub use self::purge::{Selection, Targets};
 use self::store::Store;
 use crate::config;
 use crate::telemetry::METRICS;
 
+/// With `until_changed`, the feeds take one part in this many of `max_size`.
+const PARTS_FOR_FEEDS: u64 = 16;
+
 pub struct Cache {
     store: Store,
     max_entry: usize,
-    generations: Arc<Generations>,
+    index: Arc<EntryIndex>,
+    changes: Arc<ChangeTracker>,
     fetches: Arc<SharedFetches>,
     history: Arc<History>,
+    room_for_repeats: Arc<Semaphore>,
     /// Set when other sidecars are told of writes and purges.
-    publisher: Option<Arc<Publisher>>,
+    outlets: Option<RedisOutlets>,
+}
+
+/// Where writes and purges wait for Redis.
+#[derive(Clone, Default)]
+pub struct RedisOutlets {
+    /// By path, for every cache.
+    pub publisher: Arc<Publisher>,
+    /// As changes, for `until_changed`.
+    pub announcer: Arc<Announcer>,
 }
 
 impl Cache {
     /// Keeps what `previous` holds, as far as it fits.
-    pub fn new(config: &config::CacheStore, previous: Option<&Self>) -> Self {
+    pub fn new(config: &config::CacheStore, has_feeds: bool, previous: Option<&Self>) -> Self {
+        let for_feeds = if has_feeds { config.max_size.0 / PARTS_FOR_FEEDS } else { 0 };
+        let index = previous.map(|old| Arc::clone(&old.index)).unwrap_or_default();
+        let changes = previous.map_or_else(
+            || Arc::new(ChangeTracker::new(Arc::clone(&index))),
+            |old| Arc::clone(&old.changes),
+        );
+        changes.set_room(config::Size(for_feeds).bytes());
         Self {
-            store: Store::new(config.max_size.0, previous.map(|old| &old.store)),
+            store: Store::new(config.max_size.0 - for_feeds, previous.map(|old| &old.store)),
             max_entry: config.max_entry.min(config.max_size).bytes(),
-            generations: previous.map(|old| Arc::clone(&old.generations)).unwrap_or_default(),
+            index,
+            changes,
             fetches: previous.map(|old| Arc::clone(&old.fetches)).unwrap_or_default(),
             history: previous.map(|old| Arc::clone(&old.history)).unwrap_or_default(),
-            publisher: None,
+            room_for_repeats: previous.map_or_else(
+                || Arc::new(Semaphore::new(repeat::MAX_BYTES)),
+                |old| Arc::clone(&old.room_for_repeats),
+            ),
+            outlets: None,
         }
     }
 
-    pub fn publishing_to(self, publisher: Option<Arc<Publisher>>) -> Self {
-        Self { publisher, ..self }
+    pub fn publishing_to(self, outlets: Option<RedisOutlets>) -> Self {
+        Self { outlets, ..self }
     }
 
-    pub fn publisher(&self) -> Option<&Publisher> {
-        self.publisher.as_deref()
+    pub fn outlets(&self) -> Option<&RedisOutlets> {
+        self.outlets.as_ref()
     }
 
     /// Frees what has expired, and brings the gauges up to date.
@@ -72,5 +107,12 @@ impl Cache {
         let (entries, bytes) = self.store.tidy();
         METRICS.cache_entries.set(entries.try_into().unwrap_or(i64::MAX));
         METRICS.cache_size_bytes.set(bytes.try_into().unwrap_or(i64::MAX));
+    }
+}
+
+impl RedisOutlets {
+    /// Waits briefly for all that is unsent to reach Redis, and returns whether it did.
+    pub async fn flush(&self) -> bool {
+        tokio::join!(self.publisher.flush(), self.announcer.flush()) == (true, true)
     }
 }

@@ -15,7 +15,7 @@ use super::coalesce::{FetchOutcome, FetchWaiter};
 use super::entry::Entry;
 use super::fetch::Fetch;
 use super::lookup::{CacheDecision, CacheLookup};
-use crate::http::{Fingerprint, Outcome, Reason, Remedy, Stage};
+use crate::http::{Fingerprint, Outcome, ReadSet, Reason, Remedy, Request, Response, Stage};
 
 /// How long after its own answer a request is still counted if the fetch that it joined ends.
 const MAX_LAG: Duration = Duration::from_secs(1);
@@ -37,11 +37,16 @@ impl CacheLookup {
             }
             _ => Reason::Observed,
         });
+        let head = request.hints().is_collected.then(|| request.copy_head());
         if !matches!(decision, CacheDecision::Forward(_)) {
             request.detach();
+            request.hints_mut().query = policy.query();
         }
         let (asked, sent) = (request.headers().clone(), Instant::now());
         let mut outcome = next.send(request).await;
+        if let Some((head, response)) = head.zip(outcome.as_mut().ok()) {
+            policy.note_observed_reads(&decision, &head, sent, response);
+        }
         match decision {
             CacheDecision::Hit(hit) => {
                 let remedy = if hit.is_stale { Remedy::Stale } else { Remedy::Cache };
@@ -60,6 +65,32 @@ impl CacheLookup {
             CacheDecision::Forward(_) | CacheDecision::Refuse => {}
         }
         outcome
+    }
+}
+
+impl CachePolicy {
+    /// What the answer would have been built from under `enforce`.
+    fn note_observed_reads(
+        &self,
+        decision: &CacheDecision,
+        request: &Request,
+        sent: Instant,
+        response: &mut Response,
+    ) {
+        let is_good = response.status().is_success() || response.status() == StatusCode::NOT_FOUND;
+        let reads = match (decision, self.trusted()) {
+            (CacheDecision::Hit(hit), _) => return self.note_reads(&hit.entry, request, response),
+            _ if !(is_good && request.hints().is_collected_to_observe) => None,
+            (_, Some(lasting)) => {
+                let returned = response.extensions().get();
+                Some(lasting.read_set(request.uri().path(), None, sent, returned))
+                    .and_then(|(set, is_stamped)| is_stamped.then_some(set))
+            }
+            (_, None) => self.config.ttl.map(|ttl| ReadSet::plain(sent + ttl.0, sent)),
+        };
+        if let Some(reads) = reads {
+            response.extensions_mut().insert(reads);
+        }
     }
 }
 
@@ -99,7 +130,7 @@ impl Fetch {
                 return self.give_up_sharing(head.status, Reason::TooLarge);
             };
             let body = if is_body_known { &taken.to_be_bytes()[..] } else { &[] };
-            let entry = Arc::new(Entry::new(self.source.clone(), head, body, reuse));
+            let entry = self.policy.entry(self.source.clone(), &asked, head, body, reuse);
             self.complete(&asked, &entry);
         });
     }

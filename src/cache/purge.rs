@@ -1,16 +1,14 @@
 //! Removes the entries that an operator selects.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use http::HeaderName;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::Cache;
-use super::entry::Entry;
-
-const TAG_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("cache-tag"), HeaderName::from_static("surrogate-key")];
+use super::history::AnswerFate;
+use crate::http::{Change, Reason, Subject};
+use crate::route::Extent;
 
 /// The default selects everything.
 #[derive(Debug, Clone, Default, Deserialize, Serialize)]
@@ -32,40 +30,59 @@ pub enum Targets {
 }
 
 impl Cache {
-    /// Says how many answers it removed. No fetch that is in flight will be stored.
-    pub fn purge(&self, selection: &Selection) -> usize {
-        if let Some(publisher) = &self.publisher {
-            publisher.purge(selection.clone());
+    /// Says how many answers it removed. No fetch of them that is in flight will be stored.
+    /// `provider` is the `name` of the selected service's own sidecars.
+    pub fn purge(&self, selection: &Selection, provider: Option<&str>) -> usize {
+        if let Some(outlets) = &self.outlets {
+            outlets.publisher.purge(selection.clone());
+            if let Some(provider) = provider.map(Arc::from) {
+                let change = selection.change();
+                self.index.change_here(&provider, &change, Instant::now());
+                outlets.announcer.announce(&provider, change);
+            }
         }
         self.remove(selection)
     }
 
     pub(super) fn remove(&self, selection: &Selection) -> usize {
-        self.generations.count_purge();
-        let removed = self.store.remove_where(|entry| selection.selects(entry));
-        // One answer can be in two slots.
-        removed.iter().map(Arc::as_ptr).collect::<HashSet<_>>().len()
+        // Nobody knows every service, so each provider announces such a purge for its own.
+        if let Some(outlets) = self.outlets.as_ref().filter(|_| selection.service.is_none()) {
+            outlets.announcer.announce_own(selection.change());
+        }
+        let mut removed = 0;
+        for validity in self.index.purge(selection, Instant::now()) {
+            let slots = self.store.remove(&validity);
+            removed += usize::from(!slots.is_empty());
+            for slot in slots {
+                self.history.note(slot, AnswerFate::Dropped(Reason::Invalidated));
+            }
+        }
+        removed
     }
 }
 
 impl Selection {
-    fn selects(&self, entry: &Entry) -> bool {
-        let is_target = match &self.targets {
-            Targets::All => true,
-            Targets::Exactly(target) => *entry.source.target == **target,
-            Targets::StartingWith(prefix) => entry.source.target.starts_with(prefix),
+    /// What it means for the answers that were built from those that it selects.
+    fn change(&self) -> Change {
+        let path = |target: &str| target.split('?').next().unwrap_or_default().to_owned();
+        let extent = match (&self.tag, &self.targets) {
+            (Some(tag), _) => return Change::to(&[], &[Subject::group(tag.as_bytes())]),
+            (None, Targets::All) => return Change::Everything,
+            (None, Targets::Exactly(target)) => Extent::Path(path(target)),
+            (None, Targets::StartingWith(prefix)) => {
+                Extent::Tree(path(prefix).rsplit_once('/').unwrap_or_default().0.to_owned())
+            }
         };
-        is_target
-            && self.service.as_deref().is_none_or(|service| *entry.source.service == *service)
-            && self.tag.as_deref().is_none_or(|tag| has_tag(entry, tag))
+        Change::to(&[extent], &[])
     }
 }
 
-/// `Cache-Tag` separates with commas and `Surrogate-Key` with spaces. Either is taken in both.
-fn has_tag(entry: &Entry, tag: &str) -> bool {
-    let headers = entry.stored.headers();
-    let lines = TAG_HEADERS.into_iter().flat_map(|name| headers.get_all(name));
-    lines
-        .flat_map(|line| line.as_bytes().split(|byte| b", \t".contains(byte)))
-        .any(|own| own == tag.as_bytes())
+impl Targets {
+    pub(super) fn include(&self, target: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::Exactly(own) => own == target,
+            Self::StartingWith(prefix) => target.starts_with(prefix),
+        }
+    }
 }

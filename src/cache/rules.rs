@@ -69,15 +69,19 @@ impl OriginExchange<'_> {
     fn by_route(&self, config: &RouteCache, ttl: Duration) -> Option<Lifetime> {
         let jitter =
             f64::from(config.jitter.map_or(DEFAULT_JITTER_PERCENT, |percent| percent.0)) / 100.0;
-        let shortened = |ttl: Duration| ttl.mul_f64(1.0 - jitter * rand::random::<f64>());
-        let none = Lifetime::none(self.received);
+        let jitter = 1.0 - jitter * rand::random::<f64>();
+        let shortened = |ttl: Duration| ttl.mul_f64(jitter);
+        let none = Lifetime { jitter, ..Lifetime::none(self.received) };
         match self.status.as_u16() {
             200 | 203 | 204 | 206 | 300 | 301 | 308 => Some(Lifetime {
                 fresh_for: shortened(ttl),
                 while_revalidating: window(config.stale_while_revalidate).unwrap_or_default(),
                 if_error: window(config.stale_if_error).unwrap_or_default(),
                 // A date is too coarse to renew an answer that was meant to last for seconds.
-                has_validator: !ttl.is_zero() && self.response.contains_key(ETAG),
+                // And an app may answer 304 without the calls that its answer was built from.
+                has_validator: !ttl.is_zero()
+                    && config.until_changed.is_none()
+                    && self.response.contains_key(ETAG),
                 ..none
             }),
             404 | 410 => Some(Lifetime {

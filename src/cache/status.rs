@@ -102,7 +102,6 @@ impl CacheStatus {
 
 impl Forward {
     pub const ON_REQUEST: Self = Self { kind: ForwardKind::Request, reason: Reason::Request };
-    pub const EXPIRED: Self = Self { kind: ForwardKind::Stale, reason: Reason::Expired };
 
     /// For a request that the cache does not look at.
     pub fn past(reason: Reason) -> Self {

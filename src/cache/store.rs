@@ -8,11 +8,12 @@ use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
 use super::entry::Entry;
+use super::index::Validity;
 use super::language;
 use crate::http::{Digest, Variant};
 
-/// What moka keeps for each slot, and the entry's own fields.
-const SLOT_OVERHEAD: usize = 900;
+/// What moka and the index keep for each slot, and the entry's own fields.
+const SLOT_OVERHEAD: usize = 1200;
 
 pub struct Store(moka::sync::Cache<Digest, Slot, foldhash::fast::RandomState>);
 
@@ -105,17 +106,21 @@ impl Store {
         if entry.stored.size() as u64 > self.0.policy().max_capacity().unwrap_or(0) / 1024 {
             self.0.run_pending_tasks();
         }
+        let put = |key: Digest, slot: Slot| {
+            entry.source.ticket.validity.slots().lock().push(key);
+            self.0.insert(key, slot);
+        };
         if names.is_empty() {
-            return self.0.insert(key, slot);
+            return put(key, slot);
         }
         let until = self.0.get(&key).map_or(slot.until(), |old| old.until().max(slot.until()));
         self.0.insert(key, Slot::Varies { names: names.clone().into(), until });
         if names.contains(&ACCEPT_LANGUAGE)
             && let Some(narrowed) = language::narrowed_to_answer(request, &entry.stored)
         {
-            self.0.insert(key.and(Variant::values_of(names, &narrowed)), slot.clone());
+            put(key.and(Variant::values_of(names, &narrowed)), slot.clone());
         }
-        self.0.insert(key.and(*values), slot);
+        put(key.and(*values), slot);
     }
 
     /// Whether the slot was filled by a request that was sent after `asked`.
@@ -133,16 +138,17 @@ impl Store {
         }
     }
 
-    pub fn remove_where(&self, is_unwanted: impl Fn(&Entry) -> bool) -> Vec<Arc<Entry>> {
-        let unwanted = self.0.iter().filter_map(|(key, slot)| match slot {
-            Slot::Entry(entry) if is_unwanted(&entry) => Some((*key, entry)),
-            _ => None,
-        });
-        let (keys, entries): (Vec<_>, _) = unwanted.unzip();
-        for key in keys {
-            self.0.invalidate(&key);
+    /// Gives the slots that its entry was still in.
+    pub fn remove(&self, validity: &Arc<Validity>) -> Vec<Digest> {
+        let is_own = |key: &Digest| match self.0.get(key) {
+            Some(Slot::Entry(entry)) => Arc::ptr_eq(&entry.source.ticket.validity, validity),
+            _ => false,
+        };
+        let slots: Vec<_> = validity.slots().lock().iter().copied().filter(is_own).collect();
+        for key in &slots {
+            self.0.invalidate(key);
         }
-        entries
+        slots
     }
 
     /// Says how many slots and bytes are in use.
@@ -155,7 +161,7 @@ impl Store {
 impl Slot {
     fn until(&self) -> Instant {
         match self {
-            Self::Entry(entry) => entry.lifetime.keep_until(),
+            Self::Entry(entry) => entry.longest_lifetime().keep_until(),
             Self::Varies { until, .. } | Self::Empty { until, .. } => *until,
         }
     }
@@ -167,14 +173,23 @@ impl Slot {
         SLOT_OVERHEAD
             + match self {
                 Self::Entry(entry) => {
-                    mimalloc::good_size(entry.stored.size())
-                        + entry.source.target.len()
+                    allocated_for(entry.stored.size())
+                        + entry.source.ticket.validity.target().len()
+                        + entry.source.ticket.weight()
+                        + entry.tracking.as_ref().map_or(0, |own| own.weight())
                         + of_names(&entry.variant.names)
                 }
                 Self::Varies { names, .. } => of_names(names),
                 Self::Empty { .. } => 0,
             }
     }
+}
+
+/// The allocator keeps large blocks in pages of a few each, which eviction leaves partly empty.
+fn allocated_for(bytes: usize) -> usize {
+    const LARGE: usize = 128 << 10;
+    let block = mimalloc::good_size(bytes);
+    if block > LARGE { block + block / 5 } else { block }
 }
 
 struct FreeWhenUseless;

@@ -6,12 +6,14 @@ use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Done, INTERRUPTED, print};
-use crate::config::Url;
+use crate::config::{RedisUrl, Url};
 use crate::{demo, net};
 
 /// Measure a small system on loopback with and without sidecars, in under a minute
 #[derive(Args)]
-#[command(after_help = "Examples:\n  nearside demo\n  nearside demo --serve --observe")]
+#[command(
+    after_help = "Examples:\n  nearside demo\n  nearside demo --redis redis://127.0.0.1\n  nearside demo --serve --observe"
+)]
 pub struct DemoCommand {
     /// Leave the system running, and print commands to try on it
     #[arg(long)]
@@ -19,6 +21,9 @@ pub struct DemoCommand {
     /// With `--serve`: give the sidecars no policy, and have them observe, to try `advise`
     #[arg(long, requires = "serve")]
     observe: bool,
+    /// Play the scene that needs this Redis or Valkey: answers that last until they change
+    #[arg(long, value_name = "URL", value_parser = |text: &str| text.parse().map(Box::<RedisUrl>::new), conflicts_with_all = ["observe", "service", "lookup_micros"])]
+    redis: Option<Box<RedisUrl>>,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
@@ -66,10 +71,19 @@ impl DemoCommand {
             demo::serve_alone(name, ":8080".parse()?).await?;
             return Ok(ExitCode::SUCCESS);
         }
+        if let Some(redis) = &self.redis {
+            demo::reach(redis).await?;
+        }
         if self.serve {
-            let (serving, _running) = demo::serve(self.observe, self.otlp.as_ref())?;
+            let (serving, _running) =
+                demo::serve(self.observe, self.otlp.as_ref(), self.redis.as_deref())?;
             self.show(&serving)?;
             return std::future::pending().await;
+        }
+        if let Some(redis) = &self.redis {
+            let scene = demo::measure_lasting(Duration::from_secs(self.seconds), redis).await?;
+            self.show(&scene)?;
+            return Ok(if scene.read_own_writes() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
         let cost = Duration::from_micros(self.lookup_micros);
         let report =

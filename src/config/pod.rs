@@ -53,6 +53,8 @@ pub struct Discovered {
     pub addresses: Vec<SocketAddr>,
     /// Endpoints that have no sidecar.
     pub unmeshed: Vec<Address>,
+    /// Its endpoints are known, and this pod is none of them.
+    pub omits_this_pod: bool,
     /// As it was written, for advice to build on.
     pub policy: Json,
 }

@@ -83,6 +83,8 @@ impl Policy {
             retry: self.retry,
             pool: self.pool,
             send_context: self.send_context,
+            writes_affect: self.writes_affect,
+            settle: self.settle,
             routes: self.routes.clone().map(Arc::new),
             ..Service::default()
         }

@@ -68,6 +68,11 @@ pub struct RedisUrl {
 written_as_text!(RedisUrl, { "type": "string", "examples": ["redis://127.0.0.1:6379"] });
 
 impl RedisUrl {
+    /// With its password.
+    pub fn secret(&self) -> &str {
+        &self.text
+    }
+
     pub fn is_tls(&self) -> bool {
         matches!(self.info.addr(), ConnectionAddr::TcpTls { .. })
     }

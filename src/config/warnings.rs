@@ -2,8 +2,8 @@
 
 use http::Method;
 
-use super::{Config, Route, Share, may_name_caller};
-use crate::route::Wildcard;
+use super::{Config, Route, Service, Share, WritesAffect, may_name_caller};
+use crate::route::{Pattern, Wildcard};
 
 /// Not errors, because one file of services may be shared by sidecars that differ in `caller`.
 pub fn warnings(config: &Config) -> Vec<String> {
@@ -31,9 +31,62 @@ pub fn warnings(config: &Config) -> Vec<String> {
             .into_iter()
             .chain(idle.map(move |(key, why)| format!("`{key}` {place} {why}")))
     });
+    let of_changes = config.services.iter().flat_map(|(name, service)| {
+        about_changes(name, &service.or(&config.service_defaults), config)
+    });
     of_routes
+        .chain(of_changes)
         .chain(config.telemetry.ignored_variables.iter().chain(&config.warnings).cloned())
         .collect()
+}
+
+/// What `until_changed`, `writes_affect` and `settle` lack.
+fn about_changes(name: &str, service: &Service, config: &Config) -> Vec<String> {
+    let mut found = Vec::new();
+    let lacking = [("cluster", config.cluster.is_none()), ("context", config.context.is_none())];
+    let lacking = lacking.into_iter().find_map(|(section, lacks)| lacks.then_some(section));
+    let is_own = config.name.as_deref() == Some(name);
+    let has_no_effect = |affects: WritesAffect| {
+        let part = match affects {
+            _ if !(is_own || service.has_lasting_answers()) => {
+                return Some("no route there has `until_changed`".to_owned());
+            }
+            WritesAffect::Customer if config.caller.customer.is_empty() => "caller.customer",
+            WritesAffect::User if config.caller.user.is_empty() => "caller.user",
+            _ => lacking?,
+        };
+        Some(format!("`{part}` is not set"))
+    };
+    if let Some(why) = service.writes_affect.and_then(has_no_effect) {
+        found.push(format!("`writes_affect` of `{name}` has no effect, because {why}"));
+    }
+    let has_cache = service.routes().iter().any(|route| route.cache.is_some());
+    if service.settle.is_some() && !has_cache && config.cluster.is_none() {
+        found.push(format!("`settle` of `{name}` has no effect without `cache` or `cluster`"));
+    }
+    for route in service.routes() {
+        let place = || format!("on `{}` of `{name}`", route.label());
+        if let Some(section) = lacking.filter(|_| route.has_lasting_answers()) {
+            let place = place();
+            found.push(format!(
+                "`until_changed` {place} has no effect without `{section}`, so only its `ttl` applies"
+            ));
+        }
+        let why = match route.writes_affect {
+            None => None,
+            Some(_) if route.read_only || route.patterns.iter().all(Pattern::only_reads) => {
+                Some("it matches no write".to_owned())
+            }
+            Some(_) if !route.invalidates.is_empty() => {
+                Some("`invalidates` names what changes".to_owned())
+            }
+            Some(affects) => has_no_effect(affects),
+        };
+        found.extend(
+            why.map(|why| format!("`writes_affect` {} has no effect, because {why}", place())),
+        );
+    }
+    found
 }
 
 /// A route's keys that do less or more than they seem to, each with the reason.

@@ -16,8 +16,8 @@ use crate::config;
 use crate::http::fields::{self, CACHE_STATUS};
 use crate::http::reuse::{self, MAX_FACT_BYTES, ReuseMode};
 use crate::http::{
-    Body, Fingerprint, Key, Outcome, Problem, Reason, Remedy, Request, Response, Sharing, Stage,
-    StoredResponse, Variant, detour,
+    Body, Fingerprint, Key, Outcome, Problem, ReadSet, Reason, Remedy, Request, Response, Sharing,
+    Stage, StoredResponse, Variant, detour,
 };
 use crate::telemetry::{CallMeter, Counter, METRICS};
 
@@ -93,7 +93,11 @@ impl CallScope {
         };
         request.explain(why_unknown(&request));
         let mut response = match (decision, request.route().is_observed()) {
-            (FactDecision::Hit(response), false) => {
+            (FactDecision::Hit(mut response), false) => {
+                // What the fact was built from has been noted, when the scope got it.
+                if request.hints().is_collected {
+                    response.extensions_mut().insert(ReadSet::empty(request.now()));
+                }
                 policy.hits.inc();
                 policy.calls.count_saved(Remedy::Context, &request);
                 response
@@ -137,7 +141,7 @@ impl CallScope {
             let mut state = self.scope.state();
             // Whatever the service says now, a refusal included, replaces what it said before.
             state.forget(key.digest, request.headers());
-            state.marks.stamp(self.policy.service, request.route().sends_context)
+            state.marks.stamp(self.policy.service, request.route().reads_others())
         };
         let asked = request.headers().clone();
         let mut response = next.send(request).await?;
@@ -151,7 +155,7 @@ impl CallScope {
         let now = wall_time();
         let state = self.scope.state();
         let fact = state.find(key.digest, request.headers(), now)?;
-        if request.route().sends_context && fact.stamp != state.marks.stamp(fact.service, true) {
+        if request.route().reads_others() && fact.stamp != state.marks.stamp(fact.service, true) {
             return None;
         }
         let mut response = fact.is_younger_than(policy.ttl, now).then(|| fact.answer.respond())?;

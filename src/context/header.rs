@@ -1,18 +1,20 @@
-//! The `nearside-context` header: a list of sealed entries, the marks first and then the facts.
+//! The `nearside-context` header: a list of sealed entries, the marks first, then the facts, and
+//! last a cache's query or the reply to it.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use smallvec::SmallVec;
+use tokio::time::Instant;
 
 use super::fact::{Fact, WallTime, wall_time};
 use super::marks::WriteMarks;
 use super::seal::{EntryError, Keyring};
 use super::state::{ScopeState, SealedFact};
-use crate::config;
-use crate::http::coding;
+use crate::config::{self, Share};
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
+use crate::http::{ReadsQuery, ReturnedReads, coding};
 use crate::telemetry::{Counter, METRICS};
 
 /// The first byte of an entry's plain text.
@@ -20,6 +22,26 @@ const MARKS: u8 = b'M';
 const FACT: u8 = b'F';
 /// A fact in zlib's format. A sidecar that does not know it ignores the entry.
 const PACKED_FACT: u8 = b'Z';
+const QUERY: u8 = b'Q';
+const READS: u8 = b'R';
+/// What follows `QUERY` is a place in this list.
+const QUERIES: [ReadsQuery; 10] = {
+    const fn read(share: Share, is_observed: bool) -> ReadsQuery {
+        ReadsQuery::Read { share, is_observed }
+    }
+    [
+        ReadsQuery::Write,
+        ReadsQuery::Verify,
+        read(Share::Exact, false),
+        read(Share::User, false),
+        read(Share::Customer, false),
+        read(Share::Everyone, false),
+        read(Share::Exact, true),
+        read(Share::User, true),
+        read(Share::Customer, true),
+        read(Share::Everyone, true),
+    ]
+};
 /// Bounds the work that one message can ask for.
 const MAX_ENTRIES_READ: usize = 256;
 const MAX_BYTES_READ: usize = 512 << 10;
@@ -36,6 +58,18 @@ pub struct Codec {
 enum HeaderEntry {
     Marks(WriteMarks),
     Fact(Fact),
+    Query(ReadsQuery),
+    Reads(Bytes),
+}
+
+/// What a header held besides the state of a scope.
+#[derive(Default)]
+pub struct ReceivedContext {
+    /// Another sidecar has sent its scope.
+    pub has_marks: bool,
+    pub query: Option<ReadsQuery>,
+    /// Encoded `ReturnedReads`.
+    pub reads: Option<Bytes>,
 }
 
 impl Codec {
@@ -50,13 +84,12 @@ impl Codec {
         }
     }
 
-    /// Says whether any entry was the mesh's own.
-    pub fn read_into(&self, state: &mut ScopeState, headers: &HeaderMap) -> bool {
+    pub fn read_into(&self, state: &mut ScopeState, headers: &HeaderMap) -> ReceivedContext {
+        let mut received = ReceivedContext::default();
         if !fields::has(headers, &NEARSIDE_CONTEXT) {
-            return false;
+            return received;
         }
         let now = wall_time();
-        let mut has_marks = false;
         let mut facts: SmallVec<[SealedFact; 2]> = SmallVec::new();
         let mut size = 0;
         for sealed in fields::members(headers, &NEARSIDE_CONTEXT).take(MAX_ENTRIES_READ) {
@@ -66,20 +99,26 @@ impl Codec {
             match self.open(sealed, now) {
                 Ok(HeaderEntry::Marks(marks)) => {
                     state.marks.merge(&marks);
-                    has_marks = true;
+                    received.has_marks = true;
                 }
                 Ok(HeaderEntry::Fact(fact)) => {
                     size += fact.answer.size();
                     facts.push(SealedFact { fact, sealed: Some(Bytes::copy_from_slice(sealed)) });
                 }
+                Ok(HeaderEntry::Query(query)) => received.query = Some(query),
+                Ok(HeaderEntry::Reads(reads)) => received.reads = Some(reads),
                 Err(error) => _ = self.ignored[error as usize].inc(),
             }
+        }
+        // A fact does not say what it was built from.
+        if let Some(reads) = state.reads.as_mut().filter(|_| !facts.is_empty()) {
+            reads.spoil();
         }
         // After all the marks, which decide whether a fact still holds.
         for known in facts.into_iter().rev() {
             state.learn(known, now);
         }
-        has_marks
+        received
     }
 
     /// Whole facts that do not fit are left out, the oldest first.
@@ -115,6 +154,17 @@ impl Codec {
         Some(SealedFact { sealed: fitting(&plain).or_else(packed), fact })
     }
 
+    pub fn seal_query(&self, query: ReadsQuery) -> Option<Bytes> {
+        let place = QUERIES.iter().position(|own| *own == query)?;
+        self.keyring.seal(&[QUERY, place.try_into().ok()?])
+    }
+
+    pub fn seal_reads(&self, returned: ReturnedReads, arrived: Instant) -> Option<Bytes> {
+        let mut plain = vec![READS];
+        returned.encode(arrived, &mut plain)?;
+        self.keyring.seal(&plain)
+    }
+
     fn seal_marks(&self, marks: &WriteMarks) -> Option<Bytes> {
         if marks.is_empty() {
             return self.no_marks.clone();
@@ -137,6 +187,11 @@ impl Codec {
             }
             Some(&FACT) => live(Some(plain.slice(1..))),
             Some(&PACKED_FACT) => live(coding::decode(b"deflate", &plain[1..]).map(Bytes::from)),
+            Some(&QUERY) => {
+                let query = plain.get(1).and_then(|&place| QUERIES.get(usize::from(place)));
+                query.copied().map(HeaderEntry::Query).ok_or(EntryError::UnknownVersion)
+            }
+            Some(&READS) => Ok(HeaderEntry::Reads(plain.slice(1..))),
             _ => Err(EntryError::UnknownVersion),
         }
     }

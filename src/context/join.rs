@@ -52,7 +52,7 @@ fn join(policy: Arc<ContextPolicy>, request: &mut Request) -> Result<(), Problem
     *request.caller_mut() = caller;
     let hints = request.hints_mut();
     hints.deadline = deadline;
-    hints.follows_write = scope.state().marks.stamp(policy.service, route.sends_context).is_some();
+    hints.follows_write = scope.state().marks.stamp(policy.service, route.reads_others()).is_some();
     request.set_scope(scope);
     Ok(())
 }

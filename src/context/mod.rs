@@ -1,10 +1,12 @@
 //! Context propagation: what one service has looked up travels with the request to the next.
 //!
 //! `open` starts a scope for each inbound request. On outbound, `join` finds a call's scope,
-//! `writes` and `facts` use it, and `attach` sends it on.
+//! `writes` and `facts` use it, and `attach` sends it on. `collect` notes what the calls have read,
+//! and `reply` returns that to the caller's cache.
 
 pub mod attach;
 mod carried;
+pub mod collect;
 mod deadline;
 mod fact;
 pub mod facts;
@@ -14,6 +16,7 @@ mod marks;
 pub mod open;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
+mod reply;
 mod scope;
 mod seal;
 mod state;
@@ -67,8 +70,12 @@ impl Context {
 }
 
 impl ContextPolicy {
-    pub fn new(context: &Arc<Context>, service: &str, has_facts: bool) -> Self {
-        Self { context: Arc::clone(context), service: ServiceId::of(service), has_facts }
+    pub fn new(context: &Arc<Context>, service: &str, routes: &[config::Route]) -> Self {
+        Self {
+            context: Arc::clone(context),
+            service: ServiceId::of(service),
+            has_facts: routes.iter().any(|route| route.propagate.is_some()),
+        }
     }
 }
 

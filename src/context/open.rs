@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use tower::service_fn;
 
-use super::scope::{Registration, Scope};
+use super::scope::{AskedScope, Registration, Scope};
 use super::state::ScopeState;
-use super::{Context, deadline, remove_mesh_headers, trace};
+use super::{Context, deadline, remove_mesh_headers, reply, trace};
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
-use crate::http::{BodyEnd, Outcome, Request, Response, ResponseClass, Stage, detour};
+use crate::http::{
+    BodyEnd, Outcome, ReadCollector, ReadsQuery, Request, Response, ResponseClass, Stage, detour,
+};
 
 struct OpenScope {
     context: Arc<Context>,
@@ -33,31 +36,50 @@ fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome
 impl OpenScope {
     fn new(context: Arc<Context>, request: &mut Request) -> Self {
         let mut state = ScopeState::default();
-        let is_from_mesh = context.codec.read_into(&mut state, request.headers());
-        let scope = Arc::new(Scope::new(
+        let received = context.codec.read_into(&mut state, request.headers());
+        if let Some(ReadsQuery::Read { .. }) = received.query {
+            let mut reads = ReadCollector::new(request.now());
+            if received.has_marks {
+                reads.spoil();
+            }
+            state.reads = Some(reads.into());
+        }
+        request.hints_mut().query = received.query;
+        let scope = Scope::new(
             context.carried.take_from(request.headers(), request.caller().clone()),
             deadline::of_request(request.headers(), context.default_deadline, request.now()),
             state,
-        ));
+        );
+        let scope = Arc::new(scope.asked(received.query));
         let registration = context.scopes.register(&scope);
         trace::enter(request.headers_mut(), registration.as_ref().map(Registration::token));
-        Self { context, scope, registration, is_from_mesh }
+        Self { context, scope, registration, is_from_mesh: received.has_marks }
     }
 
     async fn keep_through(self, request: Request, next: impl Stage) -> Outcome {
+        let (arrived, query) = (request.now(), self.scope.query);
+        let is_about_calls = query.is_some_and(|query| query != ReadsQuery::Write);
+        let asked = is_about_calls.then(|| self.context.scopes.begin_asked());
         let mut response = next.send(request).await?;
-        self.close_with(&mut response);
+        let mut reads = None;
+        if query.is_some_and(|query| query != ReadsQuery::Verify) {
+            let Self { context, scope, .. } = &self;
+            reads = Box::pin(reply::entry(context, scope, asked.as_ref(), arrived, &mut response))
+                .await?;
+        }
+        self.close_with(&mut response, reads, asked);
         Ok(response)
     }
 
     /// Readies the app's response for the caller, and keeps the scope open until its body ends.
-    fn close_with(self, response: &mut Response) {
+    fn close_with(self, response: &mut Response, reads: Option<Bytes>, asked: Option<AskedScope>) {
         let Self { context, scope, registration, is_from_mesh } = self;
         trace::leave(response.headers_mut());
         remove_mesh_headers(response.headers_mut());
         let reported = is_from_mesh.then(|| scope.state().marks.clone());
         let marks = reported.as_ref().and_then(|marks| context.codec.write_marks(marks));
         response.headers_mut().extend(marks.map(|marks| (NEARSIDE_CONTEXT, marks)));
+        reads.inspect(|own| fields::add_member(response.headers_mut(), NEARSIDE_CONTEXT, own));
         // A response that continues after its headers is a stream, and deadlines do not apply to
         // it.
         scope.lift_deadline();
@@ -66,7 +88,7 @@ impl OpenScope {
         }
         let reported = reported.filter(|_| ResponseClass::is_pending(response));
         response.body_mut().on_end(move |end| {
-            drop(registration);
+            drop((registration, asked));
             // The app may write after its head has gone. The trailers report that.
             if let (BodyEnd::Complete(trailers), Some(reported)) = (end, reported)
                 && let marks = &scope.state().marks

@@ -11,6 +11,7 @@ use super::seal::Keyring;
 use super::state::ScopeState;
 use super::{deadline, trace};
 use crate::config::{self, KeySource, List, Secret, Size};
+use crate::http::ReturnedReads;
 use crate::http::fields::{self, NEARSIDE_CONTEXT, NEARSIDE_DEADLINE};
 use crate::http::properties::as_headers;
 use crate::http::trace::{TRACEPARENT, TRACESTATE, extract, inject};
@@ -30,13 +31,23 @@ pub fn context_header(input: &[u8]) {
     let mut state = ScopeState::default();
     let stranger = Keyring::new([STRANGERS_KEY].into_iter()).seal(input).unwrap_or_default();
     for forged in [input, &stranger] {
-        assert!(!codec.read_into(&mut state, &as_headers(forged, &[NEARSIDE_CONTEXT])));
+        assert!(!codec.read_into(&mut state, &as_headers(forged, &[NEARSIDE_CONTEXT])).has_marks);
         assert_eq!(state.current(wall_time()).count(), 0);
     }
 
     let sealed = Keyring::new([KEY].into_iter()).seal(input).unwrap_or_default();
     codec.read_into(&mut state, &as_headers(&sealed, &[NEARSIDE_CONTEXT]));
     assert!(codec.write(&state, false).is_some_and(|header| header.len() <= MAX_HEADER));
+
+    // A read set that is passed on reads as the same services, or as wider ones.
+    let now = Instant::now();
+    if let Some(returned) = ReturnedReads::decode(input.get(1..).unwrap_or_default(), now) {
+        let (mut bytes, services) = (Vec::new(), returned.below.reads.len());
+        assert!(returned.encode(now, &mut bytes).is_some());
+        assert!(
+            ReturnedReads::decode(&bytes, now).is_some_and(|own| own.below.reads.len() == services)
+        );
+    }
 
     let Some(fact) = Fact::decode(Bytes::copy_from_slice(input.get(1..).unwrap_or_default()))
     else {

@@ -1,6 +1,7 @@
 //! What is known of each request being served, found by a random token.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
@@ -8,6 +9,7 @@ use tokio::time::Instant;
 
 use super::carried::Carried;
 use super::state::ScopeState;
+use crate::http::{ReadCollector, ReadsQuery, StrayCalls};
 use crate::telemetry::METRICS;
 
 const SHARDS: usize = 16;
@@ -18,13 +20,18 @@ pub type Token = u128;
 
 pub struct Scope {
     pub carried: Carried,
+    pub query: Option<ReadsQuery>,
     deadline: Mutex<Option<Instant>>,
     state: Mutex<ScopeState>,
 }
 
 impl Scope {
     pub fn new(carried: Carried, deadline: Option<Instant>, state: ScopeState) -> Self {
-        Self { carried, deadline: deadline.into(), state: state.into() }
+        Self { carried, query: None, deadline: deadline.into(), state: state.into() }
+    }
+
+    pub fn asked(self, query: Option<ReadsQuery>) -> Self {
+        Self { query, ..self }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -42,7 +49,14 @@ impl Scope {
 
 /// Shared by the workers, since a request's calls can come in on any of them.
 #[derive(Default)]
-pub struct Scopes([Mutex<HashMap<Token, Arc<Scope>>>; SHARDS]);
+pub struct Scopes {
+    shards: [Mutex<HashMap<Token, Arc<Scope>>>; SHARDS],
+    asked: AtomicUsize,
+    /// While any scope was asked.
+    pub stray_calls: Mutex<StrayCalls>,
+    /// The first service that the app has opened a tunnel to.
+    tunnelled: OnceLock<Arc<str>>,
+}
 
 impl Scopes {
     pub fn register(self: &Arc<Self>, scope: &Arc<Scope>) -> Option<Registration> {
@@ -60,8 +74,44 @@ impl Scopes {
         self.shard(token).lock().get(&token).cloned()
     }
 
+    /// For a scope whose caller has a query about its calls.
+    pub fn begin_asked(self: &Arc<Self>) -> AskedScope {
+        self.asked.fetch_add(1, Ordering::SeqCst);
+        AskedScope { scopes: Arc::clone(self), stray_calls: self.stray_calls.lock().count() }
+    }
+
+    pub fn are_asked(&self) -> bool {
+        self.asked.load(Ordering::SeqCst) > 0
+    }
+
+    pub fn note_tunnel(&self, service: &Arc<str>) {
+        self.tunnelled.get_or_init(|| Arc::clone(service));
+    }
+
     fn shard(&self, token: Token) -> &Mutex<HashMap<Token, Arc<Scope>>> {
-        &self.0[usize::from(token.to_le_bytes()[0]) % SHARDS]
+        &self.shards[usize::from(token.to_le_bytes()[0]) % SHARDS]
+    }
+}
+
+pub struct AskedScope {
+    scopes: Arc<Scopes>,
+    stray_calls: u64,
+}
+
+impl AskedScope {
+    /// Says whether there were any.
+    pub fn charge_stray_calls(&self, reads: &mut ReadCollector) -> bool {
+        self.scopes.stray_calls.lock().charge(self.stray_calls, reads)
+    }
+
+    pub fn tunnelled_service(&self) -> Option<&str> {
+        self.scopes.tunnelled.get().map(|name| &**name)
+    }
+}
+
+impl Drop for AskedScope {
+    fn drop(&mut self) {
+        self.scopes.asked.fetch_sub(1, Ordering::SeqCst);
     }
 }
 

@@ -5,7 +5,7 @@ use http::HeaderMap;
 
 use super::fact::{Fact, WallTime};
 use super::marks::WriteMarks;
-use crate::http::Digest;
+use crate::http::{Digest, ReadCollector};
 
 /// A scope forgets its oldest facts beyond this.
 const MAX_BYTES: usize = 64 << 10;
@@ -14,6 +14,8 @@ const MAX_FACTS: usize = 64;
 #[derive(Default)]
 pub struct ScopeState {
     pub marks: WriteMarks,
+    /// Set while a caller's cache wants to know what the answer is built from.
+    pub reads: Option<Box<ReadCollector>>,
     /// Oldest first.
     facts: Vec<SealedFact>,
 }
@@ -28,7 +30,7 @@ pub struct SealedFact {
 impl ScopeState {
     /// Of two facts for the same requests, the later answer stays.
     pub fn learn(&mut self, known: SealedFact, now: WallTime) {
-        let Self { marks, facts } = self;
+        let Self { marks, facts, .. } = self;
         let is_current = |fact: &Fact| fact.is_live(now) && marks.allow(fact.service, fact.stamp);
         if !is_current(&known.fact) {
             return;

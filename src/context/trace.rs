@@ -29,16 +29,26 @@ pub fn enter(headers: &mut HeaderMap, token: Option<Token>) {
     }
 }
 
+pub fn token(headers: &HeaderMap) -> Option<Token> {
+    parse(own_member(headers)?)
+}
+
 /// Takes the token out of a message that is leaving the pod.
 pub fn leave(headers: &mut HeaderMap) -> Option<Token> {
-    let members = || fields::members(headers, &TRACESTATE);
-    let token = members().find_map(|member| member.strip_prefix(OWN_KEY.as_bytes()))?;
-    let token = str::from_utf8(token).ok().and_then(|hex| Token::from_str_radix(hex, 16).ok());
-    let others: Vec<_> =
-        members().filter(|member| !member.starts_with(OWN_KEY.as_bytes())).collect();
+    let token = parse(own_member(headers)?);
+    let members = fields::members(headers, &TRACESTATE);
+    let others: Vec<_> = members.filter(|member| !member.starts_with(OWN_KEY.as_bytes())).collect();
     let others = others.join(&b',');
     trace::set_state(headers, others);
     token
+}
+
+fn own_member(headers: &HeaderMap) -> Option<&[u8]> {
+    fields::members(headers, &TRACESTATE).find_map(|member| member.strip_prefix(OWN_KEY.as_bytes()))
+}
+
+fn parse(hex: &[u8]) -> Option<Token> {
+    Token::from_str_radix(str::from_utf8(hex).ok()?, 16).ok()
 }
 
 #[cfg(test)]

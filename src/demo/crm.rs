@@ -56,6 +56,8 @@ pub struct DemoService {
     name: &'static str,
     capacity: SimulatedCapacity,
     counts: Arc<ServiceCounts>,
+    /// Its answers stand for data that may change at any time.
+    pub is_live: bool,
     /// With none, it calls the others by name.
     routes: Option<Arc<OnceLock<Routes>>>,
     client: DemoClient,
@@ -82,8 +84,7 @@ impl Handler for DemoService {
         let mut response = Response::new(Body::Whole(body.into()));
         *response.status_mut() = status;
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if data::MIDDLE.contains(&self.name) {
-            // Their answers stand for live data.
+        if self.is_live {
             response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         }
         response
@@ -102,6 +103,7 @@ impl DemoService {
             name,
             capacity,
             counts,
+            is_live: data::MIDDLE.contains(&name),
             routes,
             client,
             database_free_at,
@@ -142,6 +144,12 @@ impl DemoService {
             }
             ("api", ["customer"]) if is_write => {
                 self.send("customers", http::Request::put(customer_path()), headers).await?
+            }
+            ("api", ["deals"]) if is_write => {
+                let version =
+                    self.send("customers", http::Request::put(customer_path()), headers).await?;
+                let deals = self.call("deals", "/deals".to_owned(), headers).await?;
+                format!(r#"{{"version":{version},"deals":{deals}}}"#)
             }
             ("customers", ["visits"]) => "{}".to_owned(),
             ("api", ["dashboard"]) => {

@@ -104,7 +104,7 @@ pub async fn measure(
     workload: &Workload,
     duration: Duration,
 ) -> Result<MixedRun, DemoError> {
-    let visits = visits::plan(workload.requests_a_second, duration);
+    let visits = visits::plan(data::MANY_CUSTOMERS, workload.requests_a_second, duration);
     let load = MixedLoad {
         system,
         workload,
@@ -175,7 +175,7 @@ impl MixedLoad<'_> {
     }
 }
 
-fn versions_in_dashboard(visit: &Visit, page: &str) -> Option<(u64, u64)> {
+pub fn versions_in_dashboard(visit: &Visit, page: &str) -> Option<(u64, u64)> {
     let json: Json = serde_json::from_str(page).ok()?;
     let parts = [&json, &json["sections"][0], &json["sections"][1], &json["sections"][2]];
     let versions = parts.map(|part| part["customer"]["version"].as_u64().unwrap_or_default());

@@ -7,6 +7,7 @@ mod cpu;
 mod crm;
 mod data;
 mod events;
+mod lasting;
 mod load;
 mod mixed;
 mod progress;
@@ -20,13 +21,14 @@ use std::time::Duration;
 
 use self::crm::SimulatedCapacity;
 pub use self::crm::serve_alone;
+use self::lasting::LastingScene;
 use self::mixed::{DASHBOARDS, HOME_PAGES, MixedScene};
 use self::progress::Progress;
 use self::report::DemoRun;
 pub use self::report::{DemoReport, Serving};
 pub use self::system::SERVICES;
 use self::system::{MeshSetup, System};
-use crate::config::Url;
+use crate::config::{RedisUrl, Url};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DemoError {
@@ -93,10 +95,45 @@ pub async fn measure(
     Ok(DemoReport::new(runs, scenes, batching, flood, events, drain))
 }
 
+/// The runs to compare with are measured for `duration`, since their figures settle sooner.
+pub async fn measure_lasting(
+    duration: Duration,
+    redis: &RedisUrl,
+) -> Result<LastingScene, DemoError> {
+    let meshes = [MeshSetup::None, MeshSetup::ShortTtl, MeshSetup::UntilChanged];
+    let (progress, mut runs) = (Progress::new(meshes.len()), Vec::new());
+    for (mesh, duration) in meshes.into_iter().zip([duration, duration, lasting::RUN_FOR]) {
+        progress.step(format!(
+            "{}, {} requests",
+            mesh.name(),
+            duration.as_secs() * u64::from(lasting::REQUESTS_A_SECOND)
+        ));
+        let system = System::start_with(mesh, SimulatedCapacity::Free, None, Some(redis))?;
+        runs.push(lasting::measure(&system, duration).await?);
+    }
+    Ok(LastingScene { runs })
+}
+
+/// Sidecars go on without Redis, so its absence would only show in the figures.
+pub async fn reach(redis: &RedisUrl) -> Result<(), DemoError> {
+    let connecting =
+        async { redis::Client::open(redis.info.clone())?.get_multiplexed_async_connection().await };
+    let failed = |error| DemoError::Failed(format!("cannot reach Redis at {redis}: {error}"));
+    connecting.await.map(drop).map_err(failed)
+}
+
 /// Starts the system with everything on, or only observing. It runs until the result is dropped.
-pub fn serve(observes: bool, otlp: Option<&Url>) -> Result<(Serving, impl Sized), DemoError> {
-    let mesh = if observes { MeshSetup::Observing } else { MeshSetup::ContextAndCache };
-    let system = System::start(mesh, SimulatedCapacity::Limited, otlp)?;
+pub fn serve(
+    observes: bool,
+    otlp: Option<&Url>,
+    redis: Option<&RedisUrl>,
+) -> Result<(Serving, impl Sized), DemoError> {
+    let mesh = match redis {
+        _ if observes => MeshSetup::Observing,
+        Some(_) => MeshSetup::UntilChanged,
+        None => MeshSetup::ContextAndCache,
+    };
+    let system = System::start_with(mesh, SimulatedCapacity::Limited, otlp, redis)?;
     let limited = scenes::limited_sidecar(&system)?;
-    Ok((Serving::new(&system, &limited, observes), (limited, system)))
+    Ok((Serving::new(&system, &limited), (limited, system)))
 }

@@ -17,7 +17,7 @@ use super::scenes::{Batching, DrainScene, Flood, LIMIT};
 use super::system::{MeshSetup, System};
 use super::visits::WRITES_PERCENT;
 
-const PICTURE: &str = "\
+pub const PICTURE: &str = "\
 One outside request to `api` makes eight inside calls:
 
     api ─┬─ users
@@ -133,6 +133,11 @@ impl fmt::Display for DemoReport {
             f,
             "Drain     One of two sidecars left under load: {sent} POSTs sent, {received} received, {lost} lost."
         )?;
+        writeln!(
+            f,
+            "\nWith Redis, whole answers last until they change, and fewer calls are left. To see it:\n\
+             start `redis-server` or `valkey-server`, and run: nearside demo --redis redis://127.0.0.1"
+        )?;
         write!(f, "\nTo try it yourself: nearside demo --serve")
     }
 }
@@ -200,17 +205,19 @@ pub struct Serving {
     limited: SocketAddr,
     configs: PathBuf,
     observes: bool,
+    mesh: MeshSetup,
 }
 
 impl Serving {
-    pub(super) fn new(system: &System, limited: &Sidecar, observes: bool) -> Self {
+    pub(super) fn new(system: &System, limited: &Sidecar) -> Self {
         Self {
             api: system.entrance,
             api_admin: system.sidecars.last().map(|api| api.admin),
             admins: system.sidecars.iter().chain([limited]).map(|one| one.admin).collect(),
             limited: limited.inbound,
             configs: system.directory.path().to_owned(),
-            observes,
+            observes: system.mesh == MeshSetup::Observing,
+            mesh: system.mesh,
         }
     }
 }
@@ -219,14 +226,15 @@ impl fmt::Display for Serving {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { api, api_admin, limited, configs, .. } = self;
         let caller = "-H 'x-customer-id: 1' -H 'x-user-id: 7'";
-        let how = if self.observes {
-            "in observe mode, with no policy"
-        } else {
-            "with context, cache and batching"
+        let how = match self.mesh {
+            MeshSetup::Observing => "in observe mode, with no policy",
+            MeshSetup::UntilChanged => "with every answer cached until it changes",
+            _ => "with context, cache and batching",
         };
         writeln!(f, "{PICTURE}\nIt is running {how}. Ctrl-C stops it.\n")?;
         writeln!(f, "# One outside request, then the count of inside calls so far")?;
         writeln!(f, "curl {caller} http://{api}/dashboard\ncurl http://{api}/calls\n")?;
+        writeln!(f, "# A write to that customer\ncurl -X PUT {caller} http://{api}/customer\n")?;
         writeln!(f, "# Fifty lookups at once\ncurl {caller} http://{api}/team\n")?;
         writeln!(f, "# Load\nwrk -t1 -c32 -d5s {caller} http://{api}/dashboard\n")?;
         writeln!(f, "# A port that allows each customer {LIMIT}")?;

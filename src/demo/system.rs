@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde::Serialize;
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::DemoError;
@@ -15,7 +16,7 @@ use super::app::{DemoApp, ServiceCounts};
 use super::child::Sidecar;
 use super::crm::{DemoService, Routes, SimulatedCapacity};
 use super::shop::{self, ShopBackend, ShopFrontend};
-use crate::config::Url;
+use crate::config::{RedisUrl, Url};
 
 /// Each calls only those before it, so each can be told where they are.
 pub const SERVICES: [&str; 6] = ["customers", "users", "deals", "contacts", "activities", "api"];
@@ -32,6 +33,9 @@ pub enum MeshSetup {
     /// The same with two replicas of `api`, neither of which hears of the other's writes.
     TwoReplicas,
     Cache,
+    /// Every call is cached for two seconds, and Redis spreads writes by their paths.
+    ShortTtl,
+    UntilChanged,
 }
 
 impl MeshSetup {
@@ -43,7 +47,13 @@ impl MeshSetup {
             Self::ContextAndCache => "context + cache",
             Self::TwoReplicas => "... on 2 replicas",
             Self::Cache => "cache",
+            Self::ShortTtl => "ttl: 2s",
+            Self::UntilChanged => "until_changed",
         }
+    }
+
+    fn caches_every_call(self) -> bool {
+        matches!(self, Self::ShortTtl | Self::UntilChanged)
     }
 
     /// What the config says of a service, besides where it is.
@@ -58,6 +68,19 @@ impl MeshSetup {
         let propagate = "\n        propagate: { ttl: 10s }";
         match (service, self) {
             (_, Self::Observing) => String::new(),
+            (_, Self::ShortTtl | Self::UntilChanged) => {
+                let (of_service, of_cache) = match self {
+                    Self::UntilChanged => ("writes_affect: customer", ", until_changed: 1h"),
+                    _ => ("send_context: true", ""),
+                };
+                format!(
+                    "{of_service}
+    routes:
+      - match: [GET /{service}, 'GET /{service}/{{id}}']
+        share: customer
+        cache: {{ ttl: 2s{of_cache} }}"
+                )
+            }
             ("customers", Self::ContextAndCache | Self::TwoReplicas) => route + propagate + CACHE,
             ("customers", _) => route + propagate,
             ("users", Self::ContextAndCache | Self::TwoReplicas) => match capacity {
@@ -96,6 +119,15 @@ impl System {
         capacity: SimulatedCapacity,
         otlp: Option<&Url>,
     ) -> Result<Self, DemoError> {
+        Self::start_with(mesh, capacity, otlp, None)
+    }
+
+    pub fn start_with(
+        mesh: MeshSetup,
+        capacity: SimulatedCapacity,
+        otlp: Option<&Url>,
+        redis: Option<&RedisUrl>,
+    ) -> Result<Self, DemoError> {
         let directory = new_directory()?;
         let key = blake3::Hash::from(rand::random::<[u8; 32]>());
         std::fs::write(directory.path().join("mesh.key"), key.to_hex().as_bytes())?;
@@ -103,12 +135,18 @@ impl System {
         let counts = Arc::<ServiceCounts>::default();
         let (mut apps, mut sidecars, mut entrances) = (Vec::new(), Vec::new(), Routes::new());
         let traces = |url: &Url| {
-            let endpoint = serde_json::json!(url.uri.to_string());
+            let endpoint = json!(url.uri.to_string());
             format!("\ntelemetry:\n  otlp: {{ endpoint: {endpoint}, delay: 200ms }}\n")
         };
         let mut config = otlp.map(traces).unwrap_or_default();
         if mesh == MeshSetup::Observing {
             config += "mode: observe\n";
+        }
+        // Writing to a string cannot fail.
+        if let Some(url) = redis {
+            let prefix = format!("nearside-demo-{:08x}", rand::random::<u32>());
+            let _ =
+                writeln!(config, "cluster: {}", json!({ "redis": url.secret(), "prefix": prefix }));
         }
         config += "\ncontext:\n  keys: [{ file: mesh.key }]\n\nservices:\n";
         for name in
@@ -117,22 +155,29 @@ impl System {
             let role = if name == SECOND_API { "api" } else { name };
             let (counts, own_routes) = (Arc::clone(&counts), Arc::<OnceLock<Routes>>::default());
             let shared = Some(Arc::clone(&own_routes));
-            let app =
-                DemoApp::start(name, move || DemoService::new(role, capacity, counts, shared))?;
+            let app = DemoApp::start(name, move || {
+                let mut service = DemoService::new(role, capacity, counts, shared);
+                service.is_live &= !mesh.caches_every_call();
+                service
+            })?;
             let (mut entrance, mut routes) = (app.address, entrances.clone());
             if mesh != MeshSetup::None {
+                // A provider's sidecar reads `writes_affect` from its own entry.
+                let own = match mesh {
+                    MeshSetup::UntilChanged => format!("  {name}: {{ writes_affect: customer }}\n"),
+                    _ => String::new(),
+                };
                 let sidecar = Sidecar::start(
                     directory.path(),
                     name,
                     app.address,
                     &inbound_routes(role),
-                    &config,
+                    &format!("{config}{own}"),
                 )?;
                 entrance = sidecar.inbound;
                 routes = routes.into_keys().map(|service| (service, sidecar.outbound)).collect();
                 sidecars.push(sidecar);
             }
-            // Writing to a string cannot fail.
             let _ = writeln!(
                 config,
                 "  {name}:\n    endpoints: [{entrance}]\n    {}",

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::data::MANY_CUSTOMERS;
 use crate::http::Digest;
 
 pub const WRITES_PERCENT: u8 = 5;
@@ -17,13 +16,13 @@ pub struct Visit {
 }
 
 /// They arrive at random, and the nth customer is an nth as busy as the first (Zipf's law).
-pub fn plan(a_second: u32, duration: Duration) -> Vec<Visit> {
+pub fn plan(customers: usize, a_second: u32, duration: Duration) -> Vec<Visit> {
     let running_sum = |sum: &mut f64, rank: u32| {
         *sum += 1.0 / f64::from(rank);
         Some(*sum)
     };
-    let sums: Vec<_> = (1..).take(MANY_CUSTOMERS).scan(0.0, running_sum).collect();
-    let total = sums[MANY_CUSTOMERS - 1];
+    let sums: Vec<_> = (1..).take(customers).scan(0.0, running_sum).collect();
+    let total = sums[customers - 1];
     let mut at = Duration::ZERO;
     let visit = |number: u64| {
         let [gap, customer, kind] = [0, 1, 2].map(|draw| chance(number, draw));
@@ -48,7 +47,7 @@ mod tests {
 
     #[test]
     fn it_has_its_rate_its_writes_and_its_skew() {
-        let visits = plan(1000, Duration::from_secs(20));
+        let visits = plan(10_000, 1000, Duration::from_secs(20));
         let count = |holds: fn(&Visit) -> bool| visits.iter().filter(|one| holds(one)).count();
         assert!((19..=20).contains(&visits.last().unwrap().at.as_secs()));
         assert!((900..1100).contains(&count(|one| one.is_write)));

@@ -115,6 +115,13 @@ pub fn set(headers: &mut HeaderMap, name: HeaderName, value: Option<HeaderValue>
     }
 }
 
+/// Adds to a list that is on one line, if it is there at all.
+pub fn add_member(headers: &mut HeaderMap, name: HeaderName, member: &[u8]) {
+    let members: Vec<_> = members(headers, &name).chain([member]).collect();
+    let line = members.join(&b',').try_into().ok();
+    set(headers, name, line);
+}
+
 /// `Connection: keep-alive` and `TE: trailers` are just as true of the next connection.
 #[inline]
 pub fn may_be_hop_by_hop(name: &HeaderName, value: &HeaderValue) -> bool {

@@ -24,6 +24,7 @@ mod problem;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 pub mod protobuf;
+mod read_set;
 mod reason;
 pub mod remote;
 mod request;
@@ -34,6 +35,7 @@ mod span;
 pub mod splits;
 mod stage;
 mod stored;
+mod subject;
 pub mod target;
 pub mod timeouts;
 pub mod trace;
@@ -47,12 +49,16 @@ pub use downstream::{Downstream, HungUp};
 pub use fingerprint::Fingerprint;
 pub use key::{Digest, Key, Origin, Sharing, Variant};
 pub use problem::{Dialect, Problem, ProxyError};
+pub use read_set::{
+    ChangeStamp, ReadCollector, ReadSet, ReadsQuery, ReturnedReads, ServiceRead, StrayCalls,
+};
 pub use reason::{Reason, Splitter};
 pub use request::{Content, Request};
 pub use route::{Direction, OwnService, Route, RouteTable};
 pub use span::{MAX_LINKS, Remedy, SpanHandle};
 pub use stage::{MaybeDetour, Stage, detour};
 pub use stored::StoredResponse;
+pub use subject::{Change, Subject};
 
 pub type Response = http::Response<Body>;
 

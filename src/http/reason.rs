@@ -37,6 +37,14 @@ pub enum Reason {
     Unmerged,
     /// `enforce` would have saved it.
     Observed,
+    /// Its `ttl` has passed, and the provider's sidecar did not vouch for its answer.
+    NoStamp,
+    /// Its `ttl` has passed, and its answer was built from something that no message is about.
+    UntrackedRead,
+    /// Its `ttl` has passed, and a service behind its answer has not been confirmed lately.
+    NoLease,
+    /// Its `ttl` has passed, and `verify` has put its route back on that.
+    Distrusted,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -47,7 +55,7 @@ pub struct Splitter {
 }
 
 impl Reason {
-    pub const NAMES: [&str; 17] = [
+    pub const NAMES: [&str; 21] = [
         "write",
         "no_route",
         "stream",
@@ -65,6 +73,10 @@ impl Reason {
         "no_fact",
         "unmerged",
         "observed",
+        "no_stamp",
+        "untracked_read",
+        "no_lease",
+        "distrusted",
     ];
 
     /// Its place among the `NAMES`.
@@ -87,6 +99,10 @@ impl Reason {
             Self::NoFact => 14,
             Self::Unmerged => 15,
             Self::Observed => 16,
+            Self::NoStamp => 17,
+            Self::UntrackedRead => 18,
+            Self::NoLease => 19,
+            Self::Distrusted => 20,
         }
     }
 

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use super::header_case::HeaderCase;
 use super::server::InterimSink;
 use super::{
-    Body, Caller, Destination, Dialect, Digest, Downstream, Key, Origin, Reason, Remedy,
-    RequestClass, Route, SpanHandle,
+    Body, Caller, Destination, Dialect, Digest, Downstream, Key, Origin, ReadsQuery, Reason,
+    Remedy, RequestClass, Route, SpanHandle,
 };
 use crate::route::Peer;
 
@@ -78,6 +78,12 @@ pub struct Hints {
     pub has_scope_token: bool,
     /// That request has made a write which an earlier answer to this call could have missed.
     pub follows_write: bool,
+    /// What the provider's sidecar is asked along with it, or on inbound what the caller's asks.
+    pub query: Option<ReadsQuery>,
+    /// The request being served wants a `ReadSet` among the extensions of its answer.
+    pub is_collected: bool,
+    /// Nobody will be served by that set, so a route that is only observed may add to it.
+    pub is_collected_to_observe: bool,
     /// In observe mode: an earlier stage would have answered it, so later ones count nothing.
     pub is_spared: bool,
     /// Requests with the same value are best sent to the same endpoint.

@@ -36,6 +36,8 @@ pub struct Route {
     pub is_read_only: bool,
     pub is_stream: bool,
     pub sends_context: bool,
+    /// It has `until_changed`, and the sidecar has what that needs.
+    pub is_lasting: bool,
     /// Its service has a cache or facts, so a caller may wonder why this route's calls get no hit.
     pub explains_bypass: bool,
     pub policies: Policies,
@@ -95,6 +97,11 @@ impl Route {
 
     pub fn is_observed(&self) -> bool {
         self.mode == Mode::Observe
+    }
+
+    /// Whether its answers may be built from any other service's data.
+    pub fn reads_others(&self) -> bool {
+        self.sends_context || self.is_lasting
     }
 
     pub fn is_of_listed_service(&self) -> bool {

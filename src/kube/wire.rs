@@ -19,6 +19,9 @@ pub const CERTIFICATE_PATH: &str = "/v1/certificate";
 /// Takes an address, and gives a `Host`.
 pub const HOST_PATH: &str = "/v1/host";
 
+/// From this `Question::keys` on, a sidecar knows `until_changed` and its kin.
+pub const LASTING_KEYS: u32 = 1;
+
 pub const HOLD: Duration = Duration::from_secs(10);
 pub const MAX_SERVICES: usize = 4096;
 
@@ -28,6 +31,9 @@ pub struct Question {
     pub services: BTreeSet<String>,
     pub seen: Option<u64>,
     pub catalog_seen: Option<u64>,
+    /// Which keys of a config the sidecar knows. The first release does not say, and has 0.
+    #[serde(default)]
+    pub keys: u32,
 }
 
 /// All that one sidecar needs. It has no `Debug`, since it holds keys.

@@ -5,8 +5,8 @@ use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, Client, ClientTlsConfig, FromRedisValue, RedisResult, ScriptInvocation,
-    TlsCertificates,
+    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, ConnectionInfo, FromRedisValue,
+    RedisResult, ScriptInvocation, TlsCertificates, Value,
 };
 
 use crate::config::Cluster;
@@ -16,34 +16,77 @@ pub enum RedisConnection {
     Sharded(ClusterConnection),
 }
 
-/// The caller bounds every wait, so the client's own short timeouts are off.
-pub async fn open(config: &Cluster) -> RedisResult<(Client, RedisConnection)> {
-    let tcp = TcpSettings::default().set_nodelay(true);
-    let mut info = config.redis.info.clone().set_tcp_settings(tcp.clone());
-    if let Some(password) = &config.password {
-        let password = String::from_utf8_lossy(password.secret.bytes());
-        let login = info.redis_settings().clone().set_password(password);
-        info = info.set_redis_settings(login);
-    }
-    let certificates = config.redis.is_tls().then(|| certificates(config));
-    let client = match certificates.clone() {
-        Some(certificates) => Client::build_with_tls(info.clone(), certificates)?,
-        None => Client::open(info.clone())?,
-    };
+/// Also gives the nodes that there are. The caller bounds every wait, so the client's own short
+/// timeouts are off.
+pub async fn open(
+    config: &Cluster,
+    node: ConnectionAddr,
+) -> RedisResult<(RedisConnection, Vec<ConnectionAddr>)> {
     let untimed =
         AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-    let mut single = client.get_multiplexed_async_connection_with_config(&untimed).await?;
+    let mut single = client(config, node.clone())?
+        .get_multiplexed_async_connection_with_config(&untimed)
+        .await?;
 
-    // If the user may not run INFO, assume a single server.
-    let about = redis::cmd("INFO").arg("cluster").query_async::<String>(&mut single).await;
-    if !about.is_ok_and(|about| about.contains("cluster_enabled:1")) {
-        return Ok((client, RedisConnection::Single(single)));
+    // A single server refuses this. INFO would tell too, but ACLs count that as dangerous.
+    let slots = match redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut single).await {
+        Ok(slots) => slots,
+        Err(refusal) if refusal.code().is_some() => {
+            return Ok((RedisConnection::Single(single), vec![node]));
+        }
+        Err(error) => return Err(error),
+    };
+    let nodes = nodes_in(&slots, &node);
+    let mut builder = ClusterClient::builder([info(config, node)]).tcp_settings(tcp());
+    if config.redis.is_tls() {
+        builder = builder.certs(certificates(config));
     }
-    let mut nodes = ClusterClient::builder([info]).tcp_settings(tcp);
-    if let Some(certificates) = certificates {
-        nodes = nodes.certs(certificates);
+    Ok((RedisConnection::Sharded(builder.build()?.get_async_connection().await?), nodes))
+}
+
+pub fn client(config: &Cluster, node: ConnectionAddr) -> RedisResult<Client> {
+    if config.redis.is_tls() {
+        Client::build_with_tls(info(config, node), certificates(config))
+    } else {
+        Client::open(info(config, node))
     }
-    Ok((client, RedisConnection::Sharded(nodes.build()?.get_async_connection().await?)))
+}
+
+/// Each range of slots lists its two ends, and then its nodes. One with no host is on that of `asked`.
+fn nodes_in(slots: &Value, asked: &ConnectionAddr) -> Vec<ConnectionAddr> {
+    let address = |node: &Value| {
+        let [own_host, own_port, ..] = node.as_sequence()? else { return None };
+        let mut address = asked.clone();
+        let (ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
+            &mut address
+        else {
+            return None;
+        };
+        *port = u16::from_redis_value_ref(own_port).ok()?;
+        let named = String::from_redis_value_ref(own_host).ok().filter(|own| !own.is_empty());
+        *host = named.unwrap_or_else(|| host.clone());
+        Some(address)
+    };
+    let ranges = slots.as_sequence().into_iter().flatten().filter_map(Value::as_sequence);
+    let mut nodes = vec![asked.clone()];
+    for node in ranges.flat_map(|range| range.iter().skip(2)).filter_map(address) {
+        if !nodes.contains(&node) {
+            nodes.push(node);
+        }
+    }
+    nodes
+}
+
+fn info(config: &Cluster, node: ConnectionAddr) -> ConnectionInfo {
+    let info = config.redis.info.clone().set_addr(node).set_tcp_settings(tcp());
+    let Some(password) = &config.password else { return info };
+    let password = String::from_utf8_lossy(password.secret.bytes());
+    let login = info.redis_settings().clone().set_password(password);
+    info.set_redis_settings(login)
+}
+
+fn tcp() -> TcpSettings {
+    TcpSettings::default().set_nodelay(true)
 }
 
 fn certificates(config: &Cluster) -> TlsCertificates {

@@ -1,6 +1,7 @@
 //! The connection to the Redis that sidecars share. No request ever waits for it.
 
 mod connection;
+mod subscription;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -8,20 +9,23 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ConstantBuilder};
+use rand::seq::IndexedRandom;
 use redis::aio::PubSub;
-use redis::{Client, FromRedisValue, RedisError, RedisResult, Script, ScriptInvocation};
+use redis::{ConnectionAddr, FromRedisValue, RedisError, RedisResult, Script, ScriptInvocation};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::connection::RedisConnection;
+pub use self::subscription::{AT_ONCE, RedisChannels, Subscription, closed};
 use crate::config;
 use crate::net::{Task, spawn_owned};
 use crate::telemetry::log::Throttle;
 use crate::telemetry::{Counter, METRICS};
 
-/// The format version of every key and message. Sidecars of two formats do not see each other's
-/// data.
+/// The format version of the keys and messages that every release reads.
 const FORMAT: u32 = 1;
+/// That of those which the first release does not know.
+const LATER_FORMAT: u32 = 2;
 /// Redis counts as unavailable when a reply takes longer.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -42,8 +46,9 @@ pub struct RedisLink {
 
 /// One connection, until its first failure.
 pub struct RedisSession {
-    prefix: String,
-    client: Client,
+    config: config::Cluster,
+    /// The one server, or all nodes of a Redis Cluster.
+    nodes: Vec<ConnectionAddr>,
     connection: RedisConnection,
     failure: RefCell<Option<RedisError>>,
     failed: Notify,
@@ -88,10 +93,16 @@ impl RedisLink {
 async fn stay_connected(config: config::Cluster, current: watch::Sender<Option<Rc<RedisSession>>>) {
     static THROTTLE: Throttle = Throttle::new();
     let (up, commands) = (METRICS.redis_up.series(&[]), METRICS.redis_commands.series(&[]));
-    for pause in BACKOFF.build() {
+    let configured = config.redis.info.addr();
+    let mut others: Vec<ConnectionAddr> = Vec::new();
+    for (pause, attempt) in BACKOFF.build().zip((0..2).cycle()) {
         up.set(0);
-        let error = match RedisSession::open(&config, Arc::clone(&commands)).await {
+        // The configured node may be the one that has died, or the only one that is left.
+        let other = others.choose(&mut rand::rng()).filter(|_| attempt == 1);
+        let node = other.unwrap_or(configured).clone();
+        let error = match RedisSession::open(&config, node, Arc::clone(&commands)).await {
             Ok(session) => {
+                others = session.nodes.iter().filter(|own| *own != configured).cloned().collect();
                 let session = Rc::new(session);
                 tracing::info!(redis = %config.redis, "connected to Redis");
                 current.send_replace(Some(Rc::clone(&session)));
@@ -111,12 +122,15 @@ async fn stay_connected(config: config::Cluster, current: watch::Sender<Option<R
 }
 
 impl RedisSession {
-    async fn open(config: &config::Cluster, commands: Arc<Counter>) -> RedisResult<Self> {
-        let (client, connection) = within(3 * REPLY_TIMEOUT, connection::open(config)).await?;
-        let prefix = format!("{}:{FORMAT}", config.prefix);
+    async fn open(
+        config: &config::Cluster,
+        node: ConnectionAddr,
+        commands: Arc<Counter>,
+    ) -> RedisResult<Self> {
+        let (connection, nodes) = within(3 * REPLY_TIMEOUT, connection::open(config, node)).await?;
         let session = Self {
-            prefix,
-            client,
+            config: config.clone(),
+            nodes,
             connection,
             failure: None.into(),
             failed: Notify::new(),
@@ -126,9 +140,14 @@ impl RedisSession {
         session.failure.take().map_or(Ok(session), Err)
     }
 
-    /// Each script names one key, so a Redis Cluster can spread them as it likes.
+    /// Each script names one such key, so a Redis Cluster can spread them as it likes.
     pub fn key(&self, name: impl std::fmt::Display) -> String {
-        format!("{}:{name}", self.prefix)
+        format!("{}:{FORMAT}:{name}", self.config.prefix)
+    }
+
+    /// A key that a Redis Cluster keeps on the same node as `key`, so that one script can use both.
+    pub fn key_beside(&self, key: &str, name: &str) -> String {
+        format!("{}:{LATER_FORMAT}:{{{key}}}:{name}", self.config.prefix)
     }
 
     /// A refusal, as by an ACL, concerns only this script. Any other failure ends the session.
@@ -151,8 +170,11 @@ impl RedisSession {
         within(REPLY_TIMEOUT, self.connection.run(script)).await
     }
 
-    pub async fn subscriber(&self) -> RedisResult<PubSub> {
-        within(3 * REPLY_TIMEOUT, self.client.get_async_pubsub()).await
+    /// Every node of a Redis Cluster gets every message.
+    async fn subscriber(&self) -> RedisResult<PubSub> {
+        let node = self.nodes.choose(&mut rand::rng()).ok_or_else(closed)?.clone();
+        let client = connection::client(&self.config, node)?;
+        within(3 * REPLY_TIMEOUT, client.get_async_pubsub()).await
     }
 
     /// Even a refusal ends the session, since after a failover only a new connection helps.
@@ -177,9 +199,6 @@ impl RedisSession {
     }
 }
 
-pub async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = RedisResult<T>>,
-) -> RedisResult<T> {
+async fn within<T>(limit: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
     timeout(limit, work).await.map_err(std::io::Error::from)?
 }

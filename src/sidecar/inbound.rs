@@ -38,6 +38,8 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(context::open::layer)
         // Tells a GraphQL query from a mutation, for the next stage.
         .layer_fn(reads::request::layer)
+        // Says as of which change of this service a read is answered, if the caller's cache asks.
+        .layer_fn(cache::changes::stamp::layer)
         // Tells other sidecars' caches of a write to this service.
         .layer_fn(cache::invalidation::layer)
         // 504 if the app is too slow to start its answer. Time in the queue does not count.

@@ -17,6 +17,9 @@ pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()
         // Counts, times, traces and logs what the app asked for.
         .layer_fn(telemetry::request::layer)
+        // Notes what each call has read, for the cache of the request's own caller. Above the stages
+        // that refuse, since an answer that was built on a refusal must not last.
+        .layer_fn(context::collect::layer)
         // 503 when the container's memory limit is very near.
         .layer_fn(shed::memory::layer)
         // 508 for a call that has come back to this sidecar.
@@ -52,7 +55,8 @@ pub fn pipeline() -> impl Stage {
         // Folds a unary gRPC answer into a plain one, which the stages above can keep, and marks
         // GraphQL's errors and gRPC's streams as not to be kept.
         .layer_fn(reads::answer::layer)
-        // Adds the scope's facts, writes and deadline. Shared work has left its scope, and gets none.
+        // Adds the scope's facts, writes and deadline, which shared work has left behind, and the
+        // cache's query to the provider's sidecar.
         .layer_fn(context::attach::layer)
         // 504 if no answer begins in time. Above the retries, so that it covers them all.
         .layer_fn(upstream::timeout::layer)

@@ -15,6 +15,7 @@ use super::handshake::{self, shake_hands};
 use super::listeners::Listener;
 use super::routing::{ConnectTarget, OriginalDst, Router};
 use crate::config::{Patience, Protocol};
+use crate::context::collect::note_tunnel;
 use crate::http::server::{self, Detected, Handler};
 use crate::http::{
     Body, Destination, Direction, Downstream, Problem, ProxyError, Request, Response, Route, Stage,
@@ -136,8 +137,11 @@ impl<P: Router> PortConnection<P> {
             (First::Server, _) | (_, Some(Protocol::Tcp)) => false,
             (First::Caller, Some(Protocol::Http)) => true,
             (First::Caller, None) => match server::detect(&mut stream, is_guarded).await {
-                Detected::Http1 => true,
-                Detected::Http2 => !is_pinned,
+                Detected::Http2 if is_pinned => {
+                    self.tunnel_destination().iter().for_each(|(route, _)| note_tunnel(route));
+                    false
+                }
+                Detected::Http1 | Detected::Http2 => true,
                 Detected::Other => false,
             },
         };

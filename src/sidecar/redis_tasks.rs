@@ -6,7 +6,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::snapshot::Snapshot;
-use crate::cache::{self, Publisher, Subscriptions};
+use crate::cache::{self, RedisOutlets, Subscriptions};
+use crate::http::Change;
 use crate::net::{Task, spawn_owned};
 use crate::redis::RedisLink;
 use crate::telemetry::METRICS;
@@ -14,15 +15,24 @@ use crate::telemetry::METRICS;
 #[derive(Default)]
 pub struct RedisTasks {
     pub link: Rc<RedisLink>,
-    pub publisher: Arc<Publisher>,
-    running: Option<(watch::Sender<Subscriptions>, [Task; 2])>,
+    pub outlets: RedisOutlets,
+    running: Option<(watch::Sender<Subscriptions>, [Task; 4])>,
 }
 
 impl RedisTasks {
-    pub fn apply(&mut self, snapshot: &Snapshot) {
+    pub fn apply(&mut self, snapshot: &Snapshot, previous: Option<&Snapshot>) {
+        let RedisOutlets { publisher, announcer } = self.outlets.clone();
         self.link.configure(snapshot.config().cluster.as_ref());
-        let services = snapshot.directory.cached_services();
-        let subscriptions = Subscriptions { cache: Arc::clone(&snapshot.common.cache), services };
+        announcer.provide(snapshot.common.provided.clone());
+        if previous.is_some_and(|old| !snapshot.upholds_answers_of(old)) {
+            announcer.announce_own(Change::Unknown);
+        }
+        let directory = Arc::clone(&snapshot.directory);
+        let subscriptions = Subscriptions {
+            cache: Arc::clone(&snapshot.common.cache),
+            services: directory.cached_services(),
+            expected: Rc::new(move |service| directory.expected_of(service)),
+        };
         match (&snapshot.config().cluster, &self.running) {
             (None, _) => {
                 self.running = None;
@@ -30,17 +40,22 @@ impl RedisTasks {
             }
             (Some(_), Some((current, _))) => drop(current.send_replace(subscriptions)),
             (Some(_), None) => {
-                let (current, changes) = watch::channel(subscriptions);
-                let listener = spawn_owned(cache::subscribe(Rc::clone(&self.link), changes));
-                let publisher = spawn_owned(Arc::clone(&self.publisher).run(Rc::clone(&self.link)));
-                self.running = Some((current, [listener, publisher]));
+                let ((current, known), link) = (watch::channel(subscriptions), &self.link);
+                let tasks = [
+                    spawn_owned(cache::subscribe(Rc::clone(link), known.clone())),
+                    spawn_owned(publisher.run(Rc::clone(link))),
+                    spawn_owned(cache::follow(Rc::clone(link), known.clone())),
+                    spawn_owned(announcer.run(Rc::clone(link), known)),
+                ];
+                self.running = Some((current, tasks));
             }
         }
     }
 
     /// The last writes before an exit must still reach the others.
     pub async fn finish(&self) {
-        if self.running.is_some() && !self.publisher.flush().await {
+        self.outlets.announcer.leave();
+        if self.running.is_some() && !self.outlets.flush().await {
             tracing::warn!("Redis is away, so other sidecars were not told of the last writes");
         }
     }

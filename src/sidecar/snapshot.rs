@@ -8,7 +8,7 @@ use super::listeners::Wanted;
 use super::redis_tasks::RedisTasks;
 use super::routing::{App, Common, Directory, InboundRouter, InboundRules, OutboundRouter};
 use crate::admin::{Access, InForce};
-use crate::cache::Cache;
+use crate::cache::{Cache, ProvidedService};
 use crate::caller::CallerResolver;
 use crate::config::{self, Config, InboundRoute, Listen};
 use crate::context::Context;
@@ -44,11 +44,18 @@ impl Snapshot {
         let old_context = old.and_then(|old| old.context.as_deref());
         let survey =
             old.map_or_else(|| Survey::new(Instant::now()).into(), |old| Arc::clone(&old.survey));
-        let cache = Cache::new(&config.cache, old.map(|old| &*old.cache));
-        let publisher = config.cluster.as_ref().map(|_| Arc::clone(&redis.publisher));
+        // In observe mode the config in effect may have a key of its own, which no other sidecar has.
+        let follows_changes =
+            config.cluster.is_some() && config.context.is_some() && given.context.is_some();
+        let mut services = config.services.values().chain([&config.service_defaults]);
+        let has_feeds = follows_changes && services.any(config::Service::has_lasting_answers);
+        let cache = Cache::new(&config.cache, has_feeds, old.map(|old| &*old.cache));
+        let outlets = config.cluster.as_ref().map(|_| redis.outlets.clone());
         let common = Common {
             config: Arc::clone(&config),
-            cache: Arc::new(cache.publishing_to(publisher)),
+            cache: Arc::new(cache.publishing_to(outlets)),
+            follows_changes,
+            provided: provided_service(&config).filter(|_| follows_changes),
             resolver: CallerResolver::new(&config.caller, old.map(|old| &old.resolver)),
             context: config
                 .context
@@ -80,6 +87,13 @@ impl Snapshot {
 
     pub fn config(&self) -> &Config {
         &self.common.config
+    }
+
+    /// Whether what this pod has answered under `old` may go on being kept by its callers.
+    pub fn upholds_answers_of(&self, old: &Self) -> bool {
+        self.config().caller.names_alike(&old.config().caller)
+            && self.config().inbound.deny == old.config().inbound.deny
+            && old.directory.lasting_salts().is_subset(&self.directory.lasting_salts())
     }
 
     fn shaper_named(&self, label: &str) -> Option<&Shaper> {
@@ -142,6 +156,21 @@ impl Snapshot {
         let probes = probes.map(|listen| required("admin.probes".into(), listen, Access::Probes));
         probes.into_iter().chain([full]).collect()
     }
+}
+
+/// Only in Kubernetes does a sidecar know that no caller has `until_changed` for it.
+fn provided_service(config: &Config) -> Option<ProvidedService> {
+    let name = config.name.as_deref()?;
+    let own = config.services.get(name).cloned().unwrap_or_default().or(&config.service_defaults);
+    let is_needed = match config.pod {
+        Some(_) => own.has_lasting_answers(),
+        None => !config.inbound.ports.is_empty(),
+    };
+    is_needed.then(|| ProvidedService {
+        name: name.into(),
+        settle: own.settle.unwrap_or_default().0,
+        is_spare: own.discovered.is_some_and(|own| own.omits_this_pod),
+    })
 }
 
 fn required<T>(name: String, listen: Listen, settings: T) -> Wanted<T> {

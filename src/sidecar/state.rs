@@ -96,13 +96,13 @@ impl SidecarState {
             tracing::warn!("the new number of `workers` takes effect at the next start");
         }
         let known: HashSet<_> =
-            self.snapshot.iter().flat_map(|old| config::warnings(old.config())).collect();
-        for warning in config::warnings(snapshot.config()) {
+            self.snapshot.iter().flat_map(|old| config::warnings(&old.given)).collect();
+        for warning in config::warnings(&snapshot.given) {
             if !known.contains(&warning) {
                 tracing::warn!("{warning}");
             }
         }
-        self.redis.apply(&snapshot);
+        self.redis.apply(&snapshot, self.snapshot.as_ref());
         self.snapshot = Some(snapshot);
 
         for opened in inbound {

@@ -98,7 +98,8 @@ impl WatchedCall {
         let is_post = self.head.method() == Method::POST;
         if self.is_write && !matches!(self.kind, CallKind::Graphql(_)) {
             let kind = if is_post { WriteKind::Post } else { WriteKind::Other };
-            self.survey.calls.lock().repeats.begin_write(self.path_digest(), kind);
+            let service = digest(&self.service());
+            self.survey.calls.lock().repeats.begin_write(service, self.path_digest(), kind);
             self.open_write = Some(kind);
         }
         let head = &mut self.head;
@@ -183,7 +184,9 @@ impl WatchedCall {
             parts: lean.as_ref().unwrap_or(sharing).parts(request, vary, KeyParts::local_digest),
             analytics,
             resource: sharing.resource(request),
+            service: digest(&self.service()),
             path: self.path_digest(),
+            is_write: self.open_write.is_some(),
             outlasts_posts: request.method() == Method::POST && !is_graphql,
             has_query: request.uri().query().is_some(),
             answer: answer.digest,
@@ -199,7 +202,8 @@ impl Drop for WatchedCall {
     fn drop(&mut self) {
         if let Some(kind) = self.open_write {
             let now = self.survey.micros(Instant::now());
-            self.survey.calls.lock().repeats.end_write(self.path_digest(), kind, now);
+            let service = digest(&self.service());
+            self.survey.calls.lock().repeats.end_write(service, self.path_digest(), kind, now);
         }
     }
 }

@@ -11,6 +11,7 @@ const PERCENT_OF_TTL: u64 = 95;
 const MAX_SPLITTERS: usize = 16;
 /// In microseconds, as all times here.
 const BURST_GAP: u64 = 5000;
+const UNTIL_CHANGED: u64 = 3_600_000_000;
 
 #[derive(Default)]
 pub struct Repeats {
@@ -18,6 +19,7 @@ pub struct Repeats {
     last_answers: Slots<u64, 4096>,
     splits: SplitFinder,
     writes: Slots<[Writes; 2], 4096>,
+    of_services: Slots<Writes, 1024>,
     bursts: Slots<Burst, 1024>,
 }
 
@@ -41,7 +43,7 @@ pub enum WriteKind {
     Post,
 }
 
-/// To one path.
+/// To one path, or to one service.
 #[derive(Clone, Copy, Default)]
 struct Writes {
     open: u32,
@@ -68,9 +70,11 @@ pub struct SeenLookup {
     pub parts: KeyParts,
     pub analytics: Vec<&'static str>,
     pub resource: Digest,
+    pub service: u64,
     pub path: u64,
     /// If it is a read, so are the other POSTs to its path.
     pub outlasts_posts: bool,
+    pub is_write: bool,
     pub has_query: bool,
     pub answer: u64,
     pub is_shareable: bool,
@@ -80,13 +84,15 @@ pub struct SeenLookup {
 }
 
 impl Repeats {
-    pub fn begin_write(&mut self, path: u64, kind: WriteKind) {
+    pub fn begin_write(&mut self, service: u64, path: u64, kind: WriteKind) {
+        self.of_services.of(service).open += 1;
         self.writes.of(path)[kind as usize].open += 1;
     }
 
-    pub fn end_write(&mut self, path: u64, kind: WriteKind, now: u64) {
-        let writes = &mut self.writes.of(path)[kind as usize];
-        *writes = Writes { open: writes.open.saturating_sub(1), ended: now };
+    pub fn end_write(&mut self, service: u64, path: u64, kind: WriteKind, now: u64) {
+        for writes in [self.of_services.of(service), &mut self.writes.of(path)[kind as usize]] {
+            *writes = Writes { open: writes.open.saturating_sub(1), ended: now };
+        }
     }
 
     /// Gives a bit for each TTL at which it would have been a hit. Writes before `resumed` may have
@@ -98,6 +104,10 @@ impl Repeats {
             open: kinds.iter().map(|own| own.open).sum(),
             ended: ended.map_or(0, |ended| ended.max(resumed)),
         };
+        let Writes { open, ended } = *self.of_services.of(lookup.service);
+        // A POST that no route declares a read is still open as a write itself.
+        let open = open.saturating_sub(lookup.is_write.into());
+        let writes = [writes, Writes { open, ended: ended.max(resumed) }];
         let counts = &mut shape.counts;
         counts.answered += 1;
         counts.unshareable += u64::from(!lookup.is_shareable);
@@ -157,7 +167,7 @@ impl Repeats {
 }
 
 impl Played {
-    fn play(&mut self, lookup: &SeenLookup, writes: Writes) -> Replay {
+    fn play(&mut self, lookup: &SeenLookup, [writes, of_service]: [Writes; 2]) -> Replay {
         let (mut replay, own) =
             (Replay::default(), Kept { answer: lookup.answer, sent: lookup.sent });
         for (at, kept) in self.kept.iter_mut().enumerate() {
@@ -173,9 +183,13 @@ impl Played {
             &mut self.last,
             if lookup.is_shareable { own } else { Kept::default() },
         );
+        let [is_explained, follows_write] =
+            [writes, of_service].map(|all| all.open > 0 || all.ended >= last.sent.min(own.sent));
         if last.sent > 0 && last.answer != own.answer {
-            let is_explained = writes.open > 0 || writes.ended >= last.sent.min(own.sent);
             (replay.rewritten, replay.changed) = (is_explained.into(), (!is_explained).into());
+            replay.unexplained = (!follows_write).into();
+        } else if last.sent > 0 && own.sent < last.sent + UNTIL_CHANGED {
+            (replay.unchanged, replay.lasting) = (1, (!follows_write).into());
         }
         replay
     }
@@ -193,7 +207,7 @@ mod tests {
             let (name, value) = line.split_once(':').unwrap();
             parts.add(name, value.as_bytes(), KeyParts::local_digest);
             if write_at == Some(second) {
-                repeats.end_write(0, WriteKind::Other, sent);
+                repeats.end_write(0, 0, WriteKind::Other, sent);
             }
             let (slot, ended, is_shareable) = (digest(&line), sent, true);
             let lookup = SeenLookup {
@@ -217,6 +231,15 @@ mod tests {
         assert_eq!((replay.hits, replay.wrong, replay.changed), ([0, 1, 2, 3], [0, 0, 1, 2], 1));
         let replay = played(&lookups, Some(20)).exact;
         assert_eq!((replay.wrong, replay.changed, replay.rewritten), ([0; 4], 0, 1));
+    }
+
+    #[test]
+    fn until_changed_hits_at_any_distance_but_not_across_a_write() {
+        let lookups = [0, 600, 1200, 1800].map(|second| (second, "a: 1", second / 1800));
+        let replay = played(&lookups, Some(1200)).exact;
+        assert_eq!((replay.hits[3], replay.unchanged, replay.lasting), (0, 2, 1));
+        let unexplained = |write_at| played(&lookups, write_at).exact.unexplained;
+        assert_eq!([None, Some(1800)].map(unexplained), [1, 0]);
     }
 
     #[test]

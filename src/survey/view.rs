@@ -72,6 +72,12 @@ pub struct Replay {
     pub changed: u64,
     /// And those with one.
     pub rewritten: u64,
+    /// Answers that were the last for their key again, within an hour.
+    pub unchanged: u64,
+    /// Of those, the ones with no write to their service in between, as `until_changed` needs.
+    pub lasting: u64,
+    /// Answers that differed from the last, with no write to their service in between.
+    pub unexplained: u64,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -178,6 +184,9 @@ impl AddAssign<&Self> for Replay {
         }
         self.changed += other.changed;
         self.rewritten += other.rewritten;
+        self.unchanged += other.unchanged;
+        self.lasting += other.lasting;
+        self.unexplained += other.unexplained;
     }
 }
 

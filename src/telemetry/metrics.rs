@@ -64,6 +64,8 @@ metrics! {
     memory_refusals: Counter = "Requests and connections refused because that limit was near";
     cache_requests: MetricFamily<Counter> = "Requests on routes with a cache, by how they were answered";
     cache_refreshes: MetricFamily<Counter> = "Fetches made in the background, with no caller waiting";
+    cache_verifications: MetricFamily<Counter> = "Hits that were fetched again, by how the answers compare";
+    cache_distrusted: MetricFamily<Gauge> = "1 for a route that `verify` has put back on its `ttl`";
     cache_entries: Gauge = "Entries in the cache";
     cache_size_bytes: Gauge = "Memory that the cache's entries take";
     context_requests: MetricFamily<Counter> = "Lookups on routes that propagate, by whether a fact answered";
@@ -86,9 +88,12 @@ metrics! {
     jwt_signature_checks: MetricFamily<Counter> = "Signatures checked, which is once for a good token";
     jwks_fetches: MetricFamily<Counter> = "Fetches of the issuer's keys, by result";
     redis_up: MetricFamily<Gauge> = "1 while Redis answers";
+    redis_subscribed: MetricFamily<Gauge> = "1 while a subscription that this sidecar needs is open";
     redis_commands: MetricFamily<Counter> = "Scripts run on Redis";
     invalidations: MetricFamily<Counter> = "Messages about writes and purges that were sent, received or missed";
     invalidation_subscriptions: Gauge = "Services whose writes this sidecar is hearing of";
+    change_messages: MetricFamily<Counter> = "Messages for `until_changed` that were sent, received or missed";
+    change_leases: MetricFamily<Gauge> = "Services behind `until_changed` answers, by whether they are confirmed";
     tls_refusals: MetricFamily<Counter> = "Callers that were not let in, by reason";
     upstream_endpoints: MetricFamily<Gauge> = "A service's endpoints that are in use, or out as failing or draining";
     upstream_ejections: MetricFamily<Counter> = "Times that an endpoint was taken out for failing";

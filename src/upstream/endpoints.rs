@@ -1,6 +1,7 @@
 //! A service's endpoints. Every source replaces the whole set at once.
 
 use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
@@ -96,6 +97,14 @@ impl Endpoints {
         self.has_names.store(true, Ordering::Release);
         self.pending.store(names.try_into().unwrap_or(u32::MAX), Ordering::Release);
         self.changed.notify_waiters();
+    }
+
+    /// At the least, since one pod may have an address in each family.
+    pub fn count_pods(&self) -> usize {
+        let all = self.current.load();
+        let is_v6 = |own: &&Arc<Endpoint>| matches!(own.address, Address::Ip(SocketAddr::V6(_)));
+        let over_v6 = all.iter().filter(is_v6).count();
+        over_v6.max(all.len() - over_v6)
     }
 
     pub(super) fn count(&self) -> usize {

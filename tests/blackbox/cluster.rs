@@ -51,22 +51,7 @@ async fn redis_is_reached_with_a_password_and_mutual_tls() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_redis_cluster_spreads_the_keys_and_carries_the_messages() {
-    let (mut nodes, buses) = (Vec::new(), [DeadPort::lent(), DeadPort::lent()]);
-    for (bus, slots) in buses.iter().zip(["0 8191", "8192 16383"]) {
-        let options =
-            format!("--port {{port}} --cluster-enabled yes --cluster-port {}", bus.address.port());
-        let node = Redis::start_with(&options, |_| {}).await;
-        node.ask::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
-        nodes.push(node);
-    }
-    nodes[0].ask::<()>(&format!(
-        "CLUSTER MEET 127.0.0.1 {} {}",
-        nodes[1].port(),
-        buses[1].address.port()
-    ));
-    let is_formed = |node: &Redis| node.ask::<String>("CLUSTER INFO").contains("cluster_state:ok");
-    eventually("a cluster", async || nodes.iter().all(is_formed)).await;
-
+    let nodes = Redis::cluster(2, false).await;
     let app = Origin::counting(&[]).await;
     let replica = limits::replica(&nodes[0], &app, "shop", "rate: 10/d, scope: service").await;
     replica.await_metric("nearside_redis_up", &[], 1).await;
@@ -84,4 +69,65 @@ async fn a_redis_cluster_spreads_the_keys_and_carries_the_messages() {
     let cached = reader.call("/a").text().await;
     writer.call("/a").method("PUT").await;
     eventually("a new answer", async || reader.call("/a").text().await != cached).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn writes_are_heard_after_the_replica_that_the_config_names_has_died() {
+    let (mut nodes, app) = (Redis::cluster(1, true).await, Origin::counting(&[]).await);
+    let writer = invalidation::caching(&nodes[0], &app).await;
+    // Each picks its node at random, so some of them listen on the replica.
+    let mut readers = Vec::new();
+    for _ in 0..4 {
+        readers.push(invalidation::caching(&nodes[1], &app).await);
+    }
+
+    nodes[1].kill();
+
+    for reader in &readers {
+        eventually("a message", async || {
+            writer.call("/a").method("PUT").await;
+            reader.metric("nearside_invalidations_total", &["received"]).await > 0
+        })
+        .await;
+    }
+    // Nor does a new connection need that node.
+    nodes[0].signal(rustix::process::Signal::STOP);
+    readers[0].await_metric("nearside_redis_up", &[], 0).await;
+    nodes[0].signal(rustix::process::Signal::CONT);
+    readers[0].await_metric("nearside_redis_up", &[], 1).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_subscription_that_is_lost_shows_though_redis_answers() {
+    let (redis, app) = (Redis::start().await, Origin::counting(&[]).await);
+    let reader = invalidation::caching(&redis, &app).await;
+    reader.await_metric("nearside_redis_subscribed", &[], 1).await;
+
+    redis.ask::<()>("ACL SETUSER default resetchannels");
+
+    reader.await_metric("nearside_redis_subscribed", &[], 0).await;
+    reader.await_log("cannot hear of other sidecars' writes").await;
+    assert_eq!(reader.metric("nearside_redis_up", &[]).await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn services_that_have_nothing_in_the_cache_ask_nothing_of_redis() {
+    const COMMANDS: &str = "nearside_redis_commands_total";
+    let redis = Redis::start().await;
+    let names: Vec<_> = (0..1000).map(|number| format!("s{number}: {{}}")).collect();
+    let sidecar = Sidecar::start(&format!(
+        "{}service_defaults: {{ routes: [{{ match: /**, cache: {{ ttl: 1m }} }}] }}\nservices: {{ {} }}",
+        redis.config(),
+        names.join(", ")
+    ))
+    .await;
+    sidecar.await_metric("nearside_invalidation_subscriptions", &[], 1000).await;
+    let before = sidecar.metric(COMMANDS, &[]).await;
+
+    // So few take long enough for a round of comparisons, which would bring a thousand at once.
+    eventually("a few commands", async || sidecar.metric(COMMANDS, &[]).await >= before + 6).await;
+    assert!(sidecar.metric(COMMANDS, &[]).await < before + 100);
 }

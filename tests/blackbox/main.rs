@@ -28,6 +28,7 @@ mod grpc;
 mod http1;
 mod http2;
 mod inject;
+mod lasting;
 mod limits;
 mod memory;
 mod mesh;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::support::{Namespace, eventually, image, object, pod, policy, service, with};
+use crate::support::{Namespace, eventually, helm, image, object, pod, policy, run, service, with};
 
 pub fn condition(here: &Namespace, name: &str, kind: &str) -> Value {
     let all = here.read(&format!("servicepolicy {name}"))["status"]["conditions"].take();
@@ -182,4 +182,45 @@ pub fn slice(service: &str, addresses: &[Value]) -> Value {
             "endpoints": addresses.iter().map(|address| json!({ "addresses": [address] })).collect::<Value>(),
         }),
     )
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn with_the_charts_redis_an_answer_lasts_until_it_changes() {
+    let here = Namespace::alone("lasting");
+    let route = json!({ "match": "GET /**", "cache": { "ttl": "0s", "until_changed": "1h" } });
+    here.apply(&[service("web"), policy("web", &json!({ "routes": [route] }))]);
+    eventually("status", || condition(&here, "web", "UntilChanged")["reason"] == "NoCluster");
+
+    let values = json!({ "redis": { "enabled": true, "image": image("NEARSIDE_REDIS_IMAGE") } });
+    let password = || run("kubectl get -n nearside secret nearside-redis -o jsonpath={.data}");
+    helm(&values);
+    let first = password();
+    helm(&values);
+    assert_eq!(password(), first);
+    eventually("status", || condition(&here, "web", "UntilChanged")["status"] == "True");
+    here.kubectl("delete service web");
+    here.kubectl("delete servicepolicy web");
+
+    let here = here.with_callers();
+    let apps = include_str!("../../deploy/demo/apps.yaml")
+        .replace("nearside:0.1.0", &image("NEARSIDE_IMAGE"));
+    here.try_apply("", &apps).unwrap();
+    let cache = json!({ "ttl": "0s", "until_changed": "1h", "verify": "0%" });
+    let route = json!({ "match": "GET /customers/{id}", "share": "everyone", "cache": cache });
+    here.apply(&[policy("customers", &json!({ "routes": [route] }))]);
+    here.await_pods();
+    here.await_status("plain", "http://api/dashboard", 200);
+    let lookups = || here.get("plain", "http://customers/calls")["body"]["inside_calls"].take();
+    let is_all_cached = || {
+        let before = lookups();
+        assert_eq!(here.get("plain", "http://api/dashboard")["status"], 200);
+        lookups() == before
+    };
+    eventually("hits", is_all_cached);
+
+    here.peer("plain", "post http://customers/visits one");
+    assert!(!is_all_cached());
+    eventually("hits", is_all_cached);
+    helm(&json!({}));
 }

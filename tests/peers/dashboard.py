@@ -45,6 +45,12 @@ inbound:
   shed: {}
   routes: [{ match: GET /events, events: { rate: 50/s } }]
 outbound: { listen: 127.0.0.1:0, unlisted: deny }
+context: { keys: [{ file: mesh.key }] }
+services:
+  app:
+    listen: 127.0.0.1:%(calls)s
+    endpoints: ["%(app)s"]
+    routes: [{ match: /**, share: everyone, cache: { ttl: 1m, until_changed: 1h, verify: 100%% } }]
 """
 
 
@@ -53,7 +59,8 @@ class App(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self.send_response(500 if self.path == "/broken" else 200)
-        self.send_header("Content-Type", "text/event-stream")
+        kind = "plain" if self.path == "/cached" else "event-stream"
+        self.send_header("Content-Type", f"text/{kind}")
         self.end_headers()
         self.wfile.write(b"data: {}\n\n")
 
@@ -247,7 +254,8 @@ def main(binary: str) -> None:
         if not (select.select([output], [], [], PATIENCE)[0] and (line := output.readline())):
             sys.exit("the demo did not start")
         demo = json.loads(line)
-        config = EVERY_FEATURE % {"app": app, "redis": f"127.0.0.1:{port}"}
+        calls = free_port()
+        config = EVERY_FEATURE % {"app": app, "redis": f"127.0.0.1:{port}", "calls": calls}
         (Path(demo["configs"]) / "limited.yaml").write_text(config)
 
         prometheus = Prometheus(directory, demo["admins"])
@@ -261,6 +269,7 @@ def main(binary: str) -> None:
         def everything() -> None:
             visit(demo["api"], "/dashboard", "/team")
             visit(demo["limited"], "/report", "/internal/keys", "/events", "/broken")
+            visit(f"127.0.0.1:{calls}", "/cached")
             get(demo["limited"], "/Shop/Get", {"content-type": "application/grpc"})
 
         with traffic(everything):

@@ -9,6 +9,17 @@ image:
 # What every sidecar's config starts from: `caller`, `telemetry`, `cluster`, `tls.mode` and so on.
 config: {}
 
+# A Valkey for the mesh, as its `cluster`. It keeps nothing that must outlast a restart.
+redis:
+  enabled: false
+  image: valkey/valkey:9.1-alpine
+  # Default: a random one, kept across upgrades. Set it if you only render the chart.
+  password: ""
+  maxMemory: 200mb
+  resources:
+    requests: { cpu: 100m, memory: 64Mi }
+    limits: { memory: 384Mi }
+
 # Defaults for pods' own, such as `nearside.io/capture: proxy`.
 sidecarAnnotations: {}
 

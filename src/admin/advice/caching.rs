@@ -20,6 +20,11 @@ impl Lookups<'_> {
     pub fn cache(&self) -> (Option<Suggestion>, Option<usize>) {
         let (counts, replay) = (self.counts, best_replay(self.counts));
         let own = self.advice.policy(self.shape, "cache");
+        if own["until_changed"].is_string() && is_worth_it(replay.unchanged, counts.calls) {
+            let title = format!("What `until_changed` would do for {}", self.what);
+            let evidence = ttl_table(counts, self.advice.seconds());
+            return (Some(Suggestion::remark(replay.lasting, title, evidence)), None);
+        }
         if !own.is_null() {
             return (self.review(own["ttl"].as_str()), None);
         }
@@ -172,5 +177,29 @@ fn ttl_table(counts: &Counts, watched: u64) -> Vec<String> {
             count(counts.calls)
         )
     };
-    (0..TTL_SECONDS.len()).map(row).collect()
+    (0..TTL_SECONDS.len()).map(row).chain(until_changed(counts)).collect()
+}
+
+/// It is never put in the config, since only the service's owners can vouch for it.
+fn until_changed(counts: &Counts) -> Vec<String> {
+    let Replay { unchanged, lasting, unexplained, .. } = *best_replay(counts);
+    if !is_worth_it(unchanged, counts.calls) {
+        return Vec::new();
+    }
+    let narrowed = if unchanged.saturating_sub(lasting) * 100 > counts.calls {
+        format!(
+            ", and up to {} with `writes_affect` or `invalidates`",
+            share(unchanged, counts.calls)
+        )
+    } else {
+        String::new()
+    };
+    let changes = match unexplained {
+        0 => "No change was seen that a write to the service does not explain.".to_owned(),
+        some => format!(
+            "But it changed {} with no write to the service seen. Unless another pod's writes, or a service that it calls, explain that, do not use `until_changed`.",
+            times(some)
+        ),
+    };
+    vec![format!("until_changed: {} would hit{narrowed}.", share(lasting, counts.calls)), changes]
 }

@@ -1,6 +1,7 @@
 //! The stage in which a write outdates the cached answers that it changes (RFC 9111 section 4.4).
 
 pub(super) mod publish;
+pub(super) mod repeat;
 pub(super) mod subscribe;
 
 use std::sync::Arc;
@@ -8,42 +9,64 @@ use std::time::{Duration, SystemTime};
 
 use http::header::{CONTENT_LOCATION, LOCATION};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
-use tokio::sync::Semaphore;
-use tokio::time::sleep;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 use tower::service_fn;
 use url::{Position, Url};
 
-use super::entry::{Entry, EntrySource};
+use super::entry::EntrySource;
+use super::index::Ticket;
 use super::rules::OriginExchange;
 use super::{Cache, CachePolicy};
-use crate::config::RouteCache;
+use crate::config::{RouteCache, WritesAffect};
 use crate::http::{
-    Body, Key, Outcome, OwnService, Problem, Request, RequestClass, Response, ResponseClass, Route,
-    Stage, detour, target,
+    Body, Change, Direction, Key, Outcome, OwnService, Problem, ReadsQuery, Request, RequestClass,
+    Response, ResponseClass, Route, Stage, Subject, detour, target,
 };
 use crate::route::{Extent, Pattern};
 
 const COLLECT_FOR: Duration = Duration::from_millis(50);
 /// The most lines that are read of one response header.
 const MAX_REFERENCES: usize = 8;
-/// A write with an unknown result may still commit, so it invalidates again after each pause.
-const REPEATS: [Duration; 3] =
-    [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(25)];
-static ROOM_FOR_REPEATS: Semaphore = Semaphore::const_new(4096);
 
 /// On each route of a service whose answers a cache, here or in another sidecar, may hold.
 pub struct InvalidationPolicy {
-    pub cache: Arc<Cache>,
+    pub service: Arc<ServiceWrites>,
     /// The route's `invalidates`.
     pub also: Vec<Pattern>,
+    pub affects: WritesAffect,
 }
 
-/// Invalidates its paths when dropped, since a write may take effect even after a hang-up.
-struct PendingWrite {
-    cache: Arc<Cache>,
-    service: Arc<str>,
+/// What all writes to one service have in common.
+pub struct ServiceWrites {
+    pub cache: Arc<Cache>,
+    pub name: Arc<str>,
+    /// The `name` of its own sidecars.
+    pub provider: Arc<str>,
+    pub settle: Duration,
+    /// This sidecar has `until_changed` routes for it.
+    pub is_lasting: bool,
+    /// This sidecar is one of its own, and announces its writes.
+    pub is_provided: bool,
+    pub sweeps_until: Mutex<Option<Instant>>,
+}
+
+/// All that one write outdates.
+#[derive(Clone)]
+struct Invalidation {
+    service: Arc<ServiceWrites>,
     extents: Vec<Extent>,
+    /// For `until_changed` answers, which need not be at the write's path.
+    change: Option<Change>,
+}
+
+/// Invalidates when dropped, since a write may take effect even after a hang-up.
+struct PendingWrite {
+    invalidation: Invalidation,
     is_fate_known: bool,
+    /// The route's `invalidates` has named what changes.
+    is_named: bool,
+    own_answer: Option<Arc<Ticket>>,
 }
 
 /// A POST whose answer may turn out to be the resource itself, which can then serve a later GET
@@ -66,34 +89,34 @@ fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     }
 }
 
-async fn write(mut at_head: Box<PendingWrite>, request: Request, next: impl Stage) -> Outcome {
+async fn write(mut at_head: Box<PendingWrite>, mut request: Request, next: impl Stage) -> Outcome {
     let (uri, post) = (request.uri().clone(), StorablePost::of(&request));
-    let mut response = next.send(request).await?;
-    at_head.is_fate_known = ResponseClass::of_response(&response) != ResponseClass::Unknown;
-    if ResponseClass::of_status(response.status()) == ResponseClass::Success {
-        for name in [LOCATION, CONTENT_LOCATION] {
-            for reference in lines(response.headers(), name) {
-                resolve(&uri, reference).inspect(|url| at_head.add(url.path()));
-                raw_path(reference).inspect(|path| at_head.add(path));
-            }
-        }
-    } else if at_head.is_fate_known {
-        at_head.extents.clear();
+    at_head.own_answer = post.as_ref().map(|post| Arc::clone(&post.source.ticket));
+    let service = Arc::clone(&at_head.invalidation.service);
+    let is_asked = service.is_lasting && request.route().direction == Direction::Outbound;
+    if is_asked {
+        request.hints_mut().query = Some(ReadsQuery::Write);
     }
+    let mut response = next.send(request).await?;
+    if is_asked && response.status().is_success() {
+        service.cache.changes.witness(
+            &service.provider,
+            response.extensions().get(),
+            Instant::now(),
+        );
+    }
+    at_head.learn_from(&uri, &response);
     // A server that sends its head first, as gRPC's do, commits some time before its body ends.
-    let at_end = ResponseClass::is_pending(&response).then(|| {
-        (Arc::clone(&at_head.cache), Arc::clone(&at_head.service), at_head.extents.clone())
-    });
+    let at_end = ResponseClass::is_pending(&response).then(|| at_head.invalidation.clone());
     drop(at_head);
 
     if let Some(post) = post {
         post.store(&uri, &mut response).await?;
     }
-    if let Some((cache, service, extents)) = at_end.filter(|_| ResponseClass::is_pending(&response))
-    {
+    if let Some(invalidation) = at_end.filter(|_| ResponseClass::is_pending(&response)) {
         ResponseClass::on_end(&mut response, move |class| {
-            let is_fate_known = class != ResponseClass::Unknown;
-            drop(PendingWrite { cache, service, extents, is_fate_known });
+            invalidation.apply(None);
+            invalidation.repeat(class != ResponseClass::Unknown);
         });
     }
     Ok(response)
@@ -105,47 +128,88 @@ impl PendingWrite {
         let route = (request.class() == RequestClass::Write).then(|| request.route())?;
         let route = route.policy::<OwnService>().map_or(route, |own| own.0.find(request));
         let policy = route.policy::<InvalidationPolicy>().filter(|_| !route.is_read_only)?;
+        let (service, is_named) = (Arc::clone(&policy.service), !policy.also.is_empty());
+        let has_feed = service.is_lasting || service.is_provided;
         // A gRPC method either reads or writes, so nothing is cached at a write's own path.
-        if request.is_grpc() && policy.also.is_empty() {
+        let has_paths = is_named || !request.is_grpc();
+        if !(has_paths || has_feed) {
             return None;
         }
-        let mut pending = Box::new(Self {
-            cache: Arc::clone(&policy.cache),
-            service: Arc::clone(&route.service),
-            extents: policy.named_for(route, request),
-            is_fate_known: false,
-        });
+        let mut own =
+            Invalidation { service, extents: policy.named_for(route, request), change: None };
         let uri = request.uri();
-        pending.add(uri.path());
-        if target::has_dot_segment(uri.path()) {
-            resolve(uri, b"").inspect(|own| pending.add(own.path()));
+        if has_paths {
+            own.add(uri.path());
         }
-        Some(pending)
+        if target::has_dot_segment(uri.path()) {
+            resolve(uri, b"").inspect(|url| own.add(url.path()));
+        }
+        own.change = match has_feed {
+            true if is_named => Some(Change::to(&own.extents, &[])),
+            true => {
+                Some(Change::by(request.caller(), policy.affects).and(Change::at(&own.extents)))
+            }
+            false => None,
+        };
+        Some(Box::new(Self { invalidation: own, is_fate_known: false, is_named, own_answer: None }))
     }
 
-    fn add(&mut self, path: &str) {
-        let path = Extent::Path(path.to_owned());
-        if !self.extents.contains(&path) {
-            self.extents.push(path);
+    fn learn_from(&mut self, uri: &Uri, response: &Response) {
+        let own = &mut self.invalidation;
+        self.is_fate_known = ResponseClass::of_response(response) != ResponseClass::Unknown;
+        if ResponseClass::of_status(response.status()) != ResponseClass::Success {
+            // An error says that its path is as it was, but a part of the write may have been done.
+            own.extents.retain(|_| !self.is_fate_known);
+            return;
+        }
+        for name in [LOCATION, CONTENT_LOCATION] {
+            for reference in lines(response.headers(), name) {
+                resolve(uri, reference).inspect(|url| own.add(url.path()));
+                raw_path(reference).inspect(|path| own.add(path));
+            }
+        }
+        if let Some(change) = &mut own.change {
+            match Subject::invalidated_by(response.headers()) {
+                Some(groups) if groups.is_empty() && !self.is_named => {
+                    *change = change.clone().and(Change::at(&own.extents));
+                }
+                Some(groups) => *change = Change::to(&own.extents, &groups),
+                None => *change = Change::Everything,
+            }
         }
     }
 }
 
 impl Drop for PendingWrite {
     fn drop(&mut self) {
-        self.cache.count_writes(&self.service, &self.extents);
-        if !self.is_fate_known
-            && let Ok(room) = ROOM_FOR_REPEATS.try_acquire()
-        {
-            let (cache, service) = (Arc::clone(&self.cache), Arc::clone(&self.service));
-            let extents = std::mem::take(&mut self.extents);
-            tokio::spawn(async move {
-                for pause in REPEATS {
-                    sleep(pause).await;
-                    cache.count_writes(&service, &extents);
-                }
-                drop(room);
-            });
+        let own = &mut self.invalidation;
+        own.apply(self.own_answer.as_deref());
+        let (extents, change) = (std::mem::take(&mut own.extents), own.change.take());
+        Invalidation { service: Arc::clone(&own.service), extents, change }
+            .repeat(self.is_fate_known);
+    }
+}
+
+impl Invalidation {
+    fn add(&mut self, path: &str) {
+        let path = Extent::Path(path.to_owned());
+        if !self.extents.contains(&path) {
+            self.extents.push(path);
+        }
+    }
+
+    fn apply(&self, spared: Option<&Ticket>) {
+        let ServiceWrites { cache, name, provider, is_provided, .. } = &*self.service;
+        for extent in &self.extents {
+            cache.index.write(name, extent, spared);
+            cache.outlets().inspect(|own| own.publisher.write(name, extent.clone()));
+        }
+        if let Some(change) = &self.change {
+            // The provider's message is a moment away, and the app may read again sooner.
+            cache.index.change_here(provider, change, Instant::now());
+            if let Some(outlets) = cache.outlets().filter(|_| *is_provided) {
+                outlets.announcer.announce(provider, change.clone());
+            }
         }
     }
 }
@@ -158,17 +222,6 @@ impl InvalidationPolicy {
         let argument =
             |wanted: &str| Some(own?.arguments(path).find(|(name, _)| *name == wanted)?.1);
         self.also.iter().map(|pattern| pattern.fill(argument)).collect()
-    }
-}
-
-impl Cache {
-    fn count_writes(&self, service: &str, extents: &[Extent]) {
-        for extent in extents {
-            self.generations.count_write(service, extent);
-            if let Some(publisher) = &self.publisher {
-                publisher.write(service, extent.clone());
-            }
-        }
     }
 }
 
@@ -189,8 +242,9 @@ impl StorablePost {
 
     async fn store(self, uri: &Uri, response: &mut Response) -> Result<(), Problem> {
         let Self { policy, key, asked, source } = self;
-        let is_own_target =
-            |url: Url| url[Position::BeforePath..Position::AfterQuery] == *source.target;
+        let is_own_target = |url: Url| {
+            url[Position::BeforePath..Position::AfterQuery] == *source.ticket.validity.target()
+        };
         let (status, headers) = (response.status(), response.headers());
         if status != StatusCode::OK
             || !lines(headers, CONTENT_LOCATION)
@@ -199,8 +253,7 @@ impl StorablePost {
         {
             return Ok(());
         }
-        let (sent, received, clock) =
-            (source.asked, tokio::time::Instant::now(), SystemTime::now());
+        let (sent, received, clock) = (source.asked, Instant::now(), SystemTime::now());
         let exchange = OriginExchange {
             key,
             request: &asked,
@@ -221,11 +274,10 @@ impl StorablePost {
             return Ok(());
         };
         let (head, _) = std::mem::take(response).into_parts();
-        let source = EntrySource { generation: source.generation.after_own_write(), ..source };
-        let entry = Arc::new(Entry::new(source, head.clone(), &body, reuse));
-        cache.generations.unless_outdated(&entry.source.generation, || {
+        let entry = policy.entry(source, &asked, head.clone(), &body, reuse);
+        if entry.source.ticket.validity.is_untouched() {
             cache.store.insert(key.digest, &asked, &entry);
-        });
+        }
         *response = Response::from_parts(head, Body::Whole(body));
         Ok(())
     }

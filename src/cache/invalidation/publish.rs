@@ -25,12 +25,14 @@ const ITEM_OVERHEAD: usize = 32;
 const PAUSE: Duration = Duration::from_millis(5);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
-/// Numbers each message, so that a subscriber can tell when it has missed one.
+/// Numbers each message, so that a subscriber can tell when it has missed one. The second count
+/// lets a service's feed notice the messages of sidecars that know no feeds.
 static PUBLISH: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "local number = (redis.call('GET', KEYS[1]) or 0) + 1
          redis.call('PUBLISH', KEYS[1], string.format('%d ', number) .. ARGV[1])
-         redis.call('INCR', KEYS[1])",
+         redis.call('INCR', KEYS[1])
+         redis.call('INCR', KEYS[2])",
     )
 });
 
@@ -38,14 +40,18 @@ static PUBLISH: LazyLock<Script> = LazyLock::new(|| {
 pub type Topic = Option<Arc<str>>;
 
 /// The name of a topic's channel, and of the key that counts its messages.
-pub fn channel(session: &RedisSession, topic: &Topic) -> String {
+pub fn channel(session: &RedisSession, topic: Option<&str>) -> String {
     match topic {
         Some(service) => session.key(format_args!("changes:{service}")),
         None => session.key("changes"),
     }
 }
 
-/// A subscriber treats a message with an unknown field as `everything`.
+pub fn covered_key(session: &RedisSession, channel: &str) -> String {
+    session.key_beside(channel, "covered")
+}
+
+/// A subscriber treats a message with an unknown field as a lost one.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct InvalidationMessage {
@@ -118,7 +124,9 @@ impl Publisher {
             let taken = std::mem::take(&mut *self.unsent.lock());
             let sending = taken.into_iter().map(async |(topic, message)| {
                 let message = InvalidationMessage { from: THIS_SIDECAR.clone(), ..message };
-                let mut script = PUBLISH.key(channel(&session, &topic));
+                let channel = channel(&session, topic.as_deref());
+                let mut script = PUBLISH.key(&channel);
+                script.key(covered_key(&session, &channel));
                 script.arg(serde_json::to_string(&message).unwrap_or_default());
                 if let Some(()) = session.run::<()>(script).await {
                     sent.inc();

@@ -1,181 +1,226 @@
-//! Applies other sidecars' writes and purges, and invalidates whatever a lost message may have
-//! covered.
+//! Applies other sidecars' writes and purges, and doubts whatever a lost message may have covered.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::join_all;
-use redis::aio::PubSubSink;
-use redis::{Msg, RedisResult, Script};
+use redis::{RedisResult, Script};
 use tokio::sync::watch;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio::time::{Instant, timeout_at};
 
 use super::publish::{self, InvalidationMessage, Topic};
-use crate::cache::Cache;
+use crate::cache::{Cache, Selection};
+use crate::http::Change;
 use crate::net::THIS_SIDECAR;
-use crate::redis::{REPLY_TIMEOUT, RedisLink, RedisSession, within};
-use crate::route::Extent;
-use crate::telemetry::log::Throttle;
+use crate::redis::{AT_ONCE, RedisChannels, RedisLink, RedisSession, Subscription, closed};
 use crate::telemetry::{Counter, METRICS};
 
-const PING_EVERY: Duration = Duration::from_millis(500);
 /// A Redis Cluster can lose a message between its nodes, with every connection in good health.
 const COMPARE_EVERY: Duration = Duration::from_secs(2);
-const PAUSE: Duration = Duration::from_millis(250);
 
-static COUNT: LazyLock<Script> =
-    LazyLock::new(|| Script::new("return tonumber(redis.call('GET', KEYS[1])) or 0"));
+/// The epoch tells a count that has stayed the same from one that has started again.
+static COUNT: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local epoch = redis.call('GET', KEYS[2])
+         if not epoch then redis.call('SET', KEYS[2], ARGV[1]) end
+         return { epoch or ARGV[1], tonumber(redis.call('GET', KEYS[1])) or 0 }",
+    )
+});
 
-/// The cache in force, and the services that it holds answers of.
+/// The cache in force, and what is known of the services that it holds answers of.
 #[derive(Clone)]
 pub struct Subscriptions {
     pub cache: Arc<Cache>,
     pub services: BTreeSet<Arc<str>>,
+    pub expected: Rc<dyn Fn(&str) -> ExpectedProvider>,
+}
+
+/// What this sidecar's config says of a service, which its own sidecars must bear out.
+#[derive(Default)]
+pub struct ExpectedProvider {
+    /// How many pods it has, at the least.
+    pub replicas: usize,
+    pub settle: Duration,
 }
 
 struct Subscriber {
     subscriptions: watch::Receiver<Subscriptions>,
-    channels: HashMap<String, SubscribedChannel>,
+    /// It outlasts a connection, so that the next can tell whether anything was missed.
+    channels: RefCell<HashMap<String, SubscribedChannel>>,
     received: Arc<Counter>,
     missed: Arc<Counter>,
 }
 
 struct SubscribedChannel {
     topic: Topic,
+    /// Absent until it has been counted.
+    epoch: Option<u64>,
     last_seen: u64,
     /// The count at the last comparison. Its message has had time to arrive since.
     due: u64,
 }
 
-pub async fn subscribe(link: Rc<RedisLink>, subscriptions: watch::Receiver<Subscriptions>) {
-    static THROTTLE: Throttle = Throttle::new();
+pub async fn subscribe(link: Rc<RedisLink>, mut subscriptions: watch::Receiver<Subscriptions>) {
     let count = |event| METRICS.invalidations.series(&[("event", event)]);
     let (received, missed) = (count("received"), count("missed"));
-    let mut subscriber = Subscriber { subscriptions, channels: HashMap::new(), received, missed };
-    while subscriber.subscriptions.wait_for(|wanted| !wanted.services.is_empty()).await.is_ok() {
-        let session = link.connected().await;
-        let ended = tokio::select! {
-            ended = subscriber.follow(&session) => ended,
-            () = link.ended(&session) => Ok(()),
-        };
-        if !std::mem::take(&mut subscriber.channels).is_empty() {
-            subscriber.miss(&None);
+    // A provider hears the purges of every service, to announce them for its own.
+    let is_wanted = |own: &Subscriptions| {
+        !own.services.is_empty()
+            || own.cache.outlets().is_some_and(|own| own.announcer.is_provider())
+    };
+    if subscriptions.wait_for(is_wanted).await.is_ok() {
+        let subscriber =
+            Subscriber { subscriptions, channels: RefCell::default(), received, missed };
+        link.stay_subscribed("invalidations", &subscriber).await;
+    }
+}
+
+impl Subscriptions {
+    pub fn replicas_of(&self, service: &str) -> usize {
+        (self.expected)(service).replicas
+    }
+}
+
+impl Subscription for Subscriber {
+    async fn maintain(&self, session: &RedisSession, requests: RedisChannels) -> RedisResult<()> {
+        let (mut changes, mut subscribed) = (self.subscriptions.clone(), BTreeSet::new());
+        let mut next_comparison = Instant::now() + COMPARE_EVERY;
+        changes.mark_changed();
+        loop {
+            if timeout_at(next_comparison, changes.changed()).await.is_ok_and(|own| own.is_ok()) {
+                subscribed = self.subscribe(session, &requests, &subscribed).await?;
+            } else {
+                self.compare(session, &self.channels_in_use(), false).await?;
+                next_comparison = Instant::now() + COMPARE_EVERY;
+                tokio::task::yield_now().await;
+            }
         }
+    }
+
+    fn receive(&self, channel: &str, payload: &[u8]) {
+        let mut channels = self.channels.borrow_mut();
+        let Some(channel) = channels.get_mut(channel) else { return };
+        let (number, json) =
+            str::from_utf8(payload).unwrap_or_default().split_once(' ').unwrap_or_default();
+        let number: u64 = number.parse().unwrap_or(channel.last_seen);
+        let has_gap = channel.epoch.is_some() && number > channel.last_seen.saturating_add(1);
+        // The count starts again when Redis has been emptied.
+        (channel.last_seen, channel.due) = (number, channel.due.min(number));
+        let message = serde_json::from_str::<InvalidationMessage>(json);
+        if has_gap || message.is_err() {
+            self.miss(&channel.topic);
+        }
+        if let Some(message) = message.ok().filter(|own| own.from != *THIS_SIDECAR) {
+            self.apply(&channel.topic, &message);
+        }
+    }
+
+    fn note_loss(&self) {
         METRICS.invalidation_subscriptions.set(0);
-        if let Err(error) = ended
-            && let Some(left_out) = THROTTLE.admit(Instant::now())
-        {
-            tracing::warn!(%error, left_out, "cannot hear of other sidecars' writes");
-        }
-        sleep(PAUSE).await;
     }
 }
 
 impl Subscriber {
-    async fn follow(&mut self, session: &RedisSession) -> RedisResult<()> {
-        let (mut requests, mut messages) = session.subscriber().await?.split();
-        let [mut pings, mut comparisons] = [PING_EVERY, COMPARE_EVERY].map(interval);
-        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        comparisons.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        self.subscriptions.mark_changed();
-        loop {
-            tokio::select! {
-                biased;
-                Ok(()) = self.subscriptions.changed() => self.subscribe(session, &mut requests).await?,
-                message = messages.next() => self.receive(&message.ok_or_else(closed)?),
-                _ = pings.tick() => within(REPLY_TIMEOUT, requests.ping::<()>()).await?,
-                _ = comparisons.tick() => self.compare(session).await,
-            }
+    /// Gives the channels that are subscribed now.
+    async fn subscribe(
+        &self,
+        session: &RedisSession,
+        requests: &RedisChannels,
+        before: &BTreeSet<String>,
+    ) -> RedisResult<BTreeSet<String>> {
+        let services = self.subscriptions.borrow().services.clone();
+        let mut wanted = BTreeSet::new();
+        for topic in services.iter().cloned().map(Some).chain([None]) {
+            let name = publish::channel(session, topic.as_deref());
+            let new = SubscribedChannel { topic, epoch: None, last_seen: 0, due: 0 };
+            self.channels.borrow_mut().entry(name.clone()).or_insert(new);
+            wanted.insert(name);
         }
+        self.channels.borrow_mut().retain(|name, _| wanted.contains(name));
+        let added: Vec<_> = wanted.difference(before).cloned().collect();
+        requests.remove(before.difference(&wanted)).await?;
+        requests.add(added.iter()).await?;
+        self.compare(session, &added, true).await?;
+        METRICS.invalidation_subscriptions.set(services.len().try_into().unwrap_or(i64::MAX));
+        Ok(wanted)
     }
 
-    async fn subscribe(
-        &mut self,
+    /// Those of services that have nothing in the cache can miss nothing that matters.
+    fn channels_in_use(&self) -> Vec<String> {
+        let (cache, channels) = (self.cache(), self.channels.borrow());
+        let is_in_use =
+            |topic: &Topic| topic.as_ref().is_none_or(|own| cache.index.holds_answers_of(own));
+        channels
+            .iter()
+            .filter(|(_, own)| is_in_use(&own.topic))
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    /// On channels that `are_new` to the connection, no message can still be on its way.
+    async fn compare(
+        &self,
         session: &RedisSession,
-        requests: &mut PubSubSink,
+        names: &[String],
+        are_new: bool,
     ) -> RedisResult<()> {
-        let services = self.subscriptions.borrow().services.clone();
-        let topics = services.iter().cloned().map(Some).chain([None]);
-        let wanted: HashMap<_, _> =
-            topics.map(|topic| (publish::channel(session, &topic), topic)).collect();
-        for (name, _) in self.channels.extract_if(|name, _| !wanted.contains_key(name)) {
-            within(REPLY_TIMEOUT, requests.unsubscribe(name)).await?;
-        }
-        for (name, topic) in wanted {
-            if !self.channels.contains_key(&name) {
-                within(REPLY_TIMEOUT, requests.subscribe(&name)).await?;
-                let last_seen = session.run(COUNT.key(&name)).await.ok_or_else(closed)?;
-                self.outdate(&topic);
-                self.channels.insert(name, SubscribedChannel { topic, last_seen, due: last_seen });
+        let compare_one = async |name: &String| {
+            let mut script = COUNT.key(name);
+            script.key(session.key_beside(name, "epoch")).arg(rand::random::<u64>());
+            let (epoch, count): (u64, u64) = session.run(script).await?;
+            let mut channels = self.channels.borrow_mut();
+            let own = channels.get_mut(name)?;
+            let has_missed = own.epoch != Some(epoch)
+                || if are_new {
+                    own.last_seen != count
+                } else {
+                    own.last_seen < own.due.min(count)
+                };
+            match own.epoch {
+                None => self.cache().index.doubt(own.topic.as_deref()),
+                Some(_) if has_missed => self.miss(&own.topic),
+                Some(_) => {}
+            }
+            own.last_seen = if has_missed { count } else { own.last_seen };
+            (own.epoch, own.due) = (Some(epoch), count);
+            Some(())
+        };
+        for chunk in names.chunks(AT_ONCE) {
+            if join_all(chunk.iter().map(compare_one)).await.contains(&None) && are_new {
+                return Err(closed());
             }
         }
-        METRICS.invalidation_subscriptions.set(services.len().try_into().unwrap_or(i64::MAX));
         Ok(())
     }
 
-    fn receive(&mut self, message: &Msg) {
-        let Some(channel) = self.channels.get_mut(message.get_channel_name()) else { return };
-        let text = str::from_utf8(message.get_payload_bytes()).unwrap_or_default();
-        let (number, json) = text.split_once(' ').unwrap_or_default();
-        let number: u64 = number.parse().unwrap_or(channel.last_seen);
-        let has_gap = number > channel.last_seen.saturating_add(1);
-        // The count starts again when Redis has been emptied.
-        *channel = SubscribedChannel {
-            topic: channel.topic.take(),
-            last_seen: number,
-            due: channel.due.min(number),
-        };
-        let topic = channel.topic.clone();
-        match serde_json::from_str::<InvalidationMessage>(json) {
-            Ok(invalidation) if !has_gap && invalidation.from == *THIS_SIDECAR => {}
-            Ok(invalidation) if !has_gap => self.apply(&topic, &invalidation),
-            _ => self.miss(&topic),
+    fn apply(&self, topic: &Topic, message: &InvalidationMessage) {
+        let cache = self.cache();
+        if message.everything {
+            let service = topic.as_deref().map(str::to_owned);
+            cache.remove(&Selection { service, ..Selection::default() });
         }
-    }
-
-    fn apply(&self, topic: &Topic, invalidation: &InvalidationMessage) {
-        let cache = Arc::clone(&self.subscriptions.borrow().cache);
-        if invalidation.everything {
-            self.outdate(topic);
+        for extent in &message.writes {
+            cache.index.write(topic.as_deref().unwrap_or_default(), extent, None);
         }
-        for extent in &invalidation.writes {
-            cache.generations.count_write(topic.as_deref().unwrap_or_default(), extent);
-        }
-        for selection in &invalidation.purges {
+        for selection in &message.purges {
             cache.remove(selection);
         }
         self.received.inc();
     }
 
-    async fn compare(&mut self, session: &RedisSession) {
-        let behind = self.channels.iter_mut().map(async |(name, channel)| {
-            let count = session.run(COUNT.key(name)).await?;
-            let is_behind =
-                channel.last_seen < std::mem::replace(&mut channel.due, count).min(count);
-            channel.last_seen = if is_behind { count } else { channel.last_seen.min(count) };
-            is_behind.then(|| channel.topic.clone())
-        });
-        join_all(behind).await.iter().flatten().for_each(|topic| self.miss(topic));
-    }
-
     fn miss(&self, topic: &Topic) {
-        self.outdate(topic);
+        let cache = self.cache();
+        cache.index.doubt(topic.as_deref());
+        if let Some(outlets) = cache.outlets().filter(|_| topic.is_none()) {
+            outlets.announcer.announce_own(Change::Unknown);
+        }
         self.missed.inc();
     }
 
-    fn outdate(&self, topic: &Topic) {
-        let Subscriptions { cache, services } = &*self.subscriptions.borrow();
-        for service in
-            services.iter().filter(|&own| topic.as_ref().is_none_or(|topic| topic == own))
-        {
-            cache.generations.count_write(service, &Extent::Tree(String::new()));
-        }
+    fn cache(&self) -> Arc<Cache> {
+        Arc::clone(&self.subscriptions.borrow().cache)
     }
-}
-
-fn closed() -> std::io::Error {
-    std::io::ErrorKind::ConnectionAborted.into()
 }

@@ -30,7 +30,7 @@ fn shared_gives_all_one_answer_even_when_nothing_is_stored() {
             );
             assert_eq!((second.status, second.body.as_str()), (status[0], "1"));
             assert_eq!(
-                (rig.get().await.body.as_str(), rig.cache.purge(&Selection::default())),
+                (rig.get().await.body.as_str(), rig.cache.purge(&Selection::default(), None)),
                 ("2", 0)
             );
         }
@@ -141,7 +141,7 @@ fn a_fetch_that_began_before_a_purge_is_neither_joined_nor_stored() {
         });
         let early = rig.spawn_get();
         sleep(SECOND).await;
-        rig.cache.purge(&Selection::default());
+        rig.cache.purge(&Selection::default(), None);
 
         assert_eq!(rig.get().await.body, "2");
         assert_eq!(early.await.unwrap().body, "1");

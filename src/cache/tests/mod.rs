@@ -1,6 +1,7 @@
 //! The whole cache on a paused clock, in front of a scripted origin.
 
 mod coalescing;
+mod exactness;
 mod model;
 mod staleness;
 
@@ -16,7 +17,7 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 use tower::service_fn;
 
-use super::{Cache, CachePolicy, invalidation, lookup};
+use super::{Cache, CachePolicy, CachedRoute, invalidation, lookup};
 use crate::config::{self, CacheStore, Share};
 use crate::http::fields::from_lines;
 use crate::http::{
@@ -77,28 +78,39 @@ impl Rig {
         config: &str,
         script: impl Fn(usize, Request) -> F + 'static,
     ) -> Self {
-        let config = serde_json::from_str(config).unwrap();
-        let (cache, calls) =
-            (Arc::new(Cache::new(&CacheStore::default(), None)), CallMeter::of("", "", ""));
-        let policy = CachePolicy::new(
-            &cache,
-            "users",
-            &config::Route::default(),
-            &config,
-            None,
-            &calls,
-            None,
-        );
+        let cache = Arc::new(Cache::new(&CacheStore::default(), false, None));
+        Self::of_service("users", cache, config, script)
+    }
+
+    fn of_service<F: Future<Output = Outcome> + 'static>(
+        service: &str,
+        cache: Arc<Cache>,
+        config: &str,
+        script: impl Fn(usize, Request) -> F + 'static,
+    ) -> Self {
+        let (config, service) = (&serde_json::from_str(config).unwrap(), &Arc::from(service));
+        let (route, settle) = (&config::Route::default(), Duration::ZERO);
+        let cached = CachedRoute { service, route, config, timeout: None, settle, provider: None };
+        let policy = CachePolicy::new(&cache, cached, &CallMeter::of("", "", ""), None);
         let key_headers = crate::config::List(vec!["authorization".parse().unwrap()]);
         let sharing = Sharing::new(
             Share::Everyone,
             &crate::config::Route { key_headers, ..Default::default() },
         );
-        let mut route = Route { service: "users".into(), sharing, ..Route::default() };
+        let mut route = Route { service: Arc::clone(service), sharing, ..Route::default() };
         route.attach(Some(Arc::new(policy)));
         route.attach(Some(Arc::new(invalidation::InvalidationPolicy {
-            cache: Arc::clone(&cache),
+            service: Arc::new(invalidation::ServiceWrites {
+                cache: Arc::clone(&cache),
+                name: Arc::clone(service),
+                provider: Arc::clone(service),
+                settle,
+                is_lasting: false,
+                is_provided: false,
+                sweeps_until: None.into(),
+            }),
             also: Vec::new(),
+            affects: config::WritesAffect::Service,
         })));
         let upstream = Rc::new(Upstream {
             script: Box::new(move |number, request| Box::pin(script(number, request))),

@@ -125,7 +125,7 @@ impl World {
             1 => {
                 self.versions[path].update(|version| version + 1);
                 let targets = Targets::Exactly(PATHS[path].to_owned());
-                rig.cache.purge(&Selection { targets, ..Selection::default() });
+                rig.cache.purge(&Selection { targets, ..Selection::default() }, None);
                 self.promised[path].set(self.versions[path].get());
             }
             // A change that the cache does not hear of.

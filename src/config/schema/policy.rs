@@ -3,7 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Deny, InboundRoute, Limit, Mode, Patience, Pool, Retry, Route, Shed, TlsMode};
+use super::{
+    Caller, Deny, InboundRoute, Limit, Mode, Patience, Pool, Retry, Route, Shed, TlsMode,
+    WritesAffect,
+};
 use crate::config::{Balance, HumanDuration, List, Timeout};
 
 section! {
@@ -27,6 +30,10 @@ section! {
         pub pool: Option<Pool>,
         /// Whether calls carry the request's context, caller and deadline. Default: false.
         pub send_context: Option<bool>,
+        /// Whose `until_changed` answers a write can change. Default: `service`.
+        pub writes_affect: Option<WritesAffect>,
+        /// How long a write may take to show in reads. It outdates answers again after this.
+        pub settle: Option<HumanDuration>,
         /// What callers' sidecars do with their calls. The first route that matches applies.
         pub routes: Option<List<Route>>,
     }

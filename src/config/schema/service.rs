@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Batch, Mode, OutsideTls, Pool, Retry};
 use crate::config::{
-    Balance, Discovered, FieldName, HumanDuration, List, Listen, Percent, Size, Timeout,
+    Balance, Discovered, FieldName, HumanDuration, List, Listen, Percent, Ratio, Size, Timeout,
 };
 use crate::route::{Address, Identity, Pattern, Wildcard};
 
@@ -35,6 +35,10 @@ section! {
         pub pool: Option<Pool>,
         /// Whether calls carry the request's context, caller and deadline. Default: false.
         pub send_context: Option<bool>,
+        /// Whose `until_changed` answers a write can change. Default: `service`.
+        pub writes_affect: Option<WritesAffect>,
+        /// How long a write may take to show in reads. It outdates answers again after this.
+        pub settle: Option<HumanDuration>,
         /// The first route that matches applies.
         pub routes: Option<Arc<List<Route>>>,
         #[serde(skip)]
@@ -73,6 +77,8 @@ section! {
         /// More paths of this service whose cached answers a write on this route outdates.
         #[serde(default)]
         pub invalidates: List<Pattern>,
+        /// Replaces the service's `writes_affect`.
+        pub writes_affect: Option<WritesAffect>,
         /// Calls on this route change nothing, even with POST, so they invalidate nothing. If it
         /// matches nothing but POST, their answers can be shared too.
         #[serde(default)]
@@ -97,6 +103,10 @@ section! {
     pub struct RouteCache {
         /// How long an answer is reused. Without it, the service's own headers decide (RFC 9111).
         pub ttl: Option<HumanDuration>,
+        /// How long it is reused beyond `ttl`, while nothing that it was built from is written to.
+        pub until_changed: Option<HumanDuration>,
+        /// The share of hits that are fetched again and compared. Default: 1% with `until_changed`.
+        pub verify: Option<Ratio>,
         /// How long a 404 or 410 is reused. Needs `ttl`. Default: not at all.
         pub not_found_ttl: Option<HumanDuration>,
         /// The most that a `ttl` is shortened by, at random. Default: 10%.
@@ -132,6 +142,17 @@ choice! {
         /// All requests.
         Everyone,
     }
+
+    #[derive(Default)]
+    pub enum WritesAffect {
+        /// All of the service's answers.
+        #[default]
+        Service,
+        /// Those for the writer's customer, and those that everyone shares.
+        Customer,
+        /// Those for the writer, and those that its customer or everyone shares.
+        User,
+    }
 }
 
 impl Service {
@@ -165,9 +186,21 @@ impl Service {
             retry: self.retry.or(defaults.retry),
             pool: self.pool.or(defaults.pool),
             send_context: self.send_context.or(defaults.send_context),
+            writes_affect: self.writes_affect.or(defaults.writes_affect),
+            settle: self.settle.or(defaults.settle),
             routes: self.routes.as_ref().or(defaults.routes.as_ref()).cloned(),
             discovered: self.discovered.clone(),
         }
+    }
+
+    /// The `name` of its own sidecars. A Kubernetes Service's further ports are `NAME.PORT`.
+    pub fn provider<'a>(&self, name: &'a str) -> &'a str {
+        let port = name.match_indices('.').nth(1).filter(|_| self.discovered.is_some());
+        port.map_or(name, |(at, _)| &name[..at])
+    }
+
+    pub fn has_lasting_answers(&self) -> bool {
+        self.routes().iter().any(Route::has_lasting_answers)
     }
 
     /// Every host that means this service, in lower case and without a final dot.
@@ -186,6 +219,10 @@ impl Route {
 
     pub fn allows(&self, method: &Method) -> bool {
         self.patterns.iter().any(|pattern| pattern.allows(method))
+    }
+
+    pub fn has_lasting_answers(&self) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.until_changed.is_some())
     }
 
     /// Whether one call's answer may serve another call, other than by a batch of GETs.

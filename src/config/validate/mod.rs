@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use super::error::Fault;
 use super::{Config, Context, File, Listen, Otlp, Protocol, Route, RouteCache, Service};
@@ -10,6 +11,7 @@ use crate::route::is_host_name;
 use crate::route::{Address, Pattern};
 
 const MAX_WORKERS: u32 = 64;
+const MAX_SETTLE: Duration = Duration::from_mins(10);
 
 /// A broken rule, and the keys that lead to it.
 #[derive(Debug)]
@@ -311,6 +313,9 @@ fn routes(service_keys: &KeyPath, service: &Service, config: &Config) -> Checked
     if service.send_context == Some(true) {
         needs_context(keys![service_keys; "send_context"], config)?;
     }
+    if service.settle.is_some_and(|settle| settle.0 > MAX_SETTLE) {
+        return broken(keys![service_keys; "settle"], "`settle` is too long", "the most is 10m");
+    }
     let mut routes = service.routes().iter().enumerate();
     routes.try_for_each(|(at, one)| route(&keys![service_keys; "routes", at], one, config))
 }
@@ -336,6 +341,16 @@ fn route(here: &KeyPath, route: &Route, config: &Config) -> Checked {
 }
 
 fn cache(here: &KeyPath, cache: &RouteCache) -> Checked {
+    if let Some(lasts) = cache.until_changed {
+        let here = keys![here; "until_changed"];
+        let Some(ttl) = cache.ttl else {
+            let hint = "add `ttl: 2s`, which bounds staleness when writes cannot be heard";
+            return broken(here, "`until_changed` needs a `ttl`", hint);
+        };
+        if lasts.0 <= ttl.0 {
+            return broken(here, "`until_changed` would do nothing here", "give more than `ttl`");
+        }
+    }
     let (key, hint) = match cache.ttl {
         Some(_) if cache.heuristic => ("heuristic", "it applies only without `ttl`"),
         None if cache.not_found_ttl.is_some() => ("not_found_ttl", "it applies only with `ttl`"),

@@ -103,6 +103,7 @@ fn service(
         uid: state.map(|state| state.uid.clone()).unwrap_or_default(),
         addresses: entry.addresses.iter().map(|&ip| (ip, entry.port).into()).collect(),
         unmeshed: Vec::new(),
+        omits_this_pod: false,
         policy: state.and_then(|state| state.policy.clone()).unwrap_or_default(),
     };
 
@@ -117,6 +118,8 @@ fn service(
         service.endpoints = Some(List(endpoints.iter().map(address).collect()));
         discovered.unmeshed =
             endpoints.iter().filter(|one| one.identity.is_none()).map(address).collect();
+        discovered.omits_this_pod =
+            !endpoints.iter().any(|one| pod.addresses.contains(&one.address.ip()));
         identities.extend(endpoints.iter().filter_map(|one| one.identity.clone()));
     } else if let Some(&ip) = entry.addresses.first() {
         service.endpoints = Some(List(vec![Address::Ip((ip, entry.port).into())]));

@@ -115,6 +115,7 @@ impl ControlWatcher {
         let question = Question {
             services: known.map(|known| known.wanted.clone()).unwrap_or_default(),
             seen: known.map(|known| known.state.digest).filter(|_| !is_urgent),
+            keys: wire::LASTING_KEYS,
             catalog_seen: known.map(|known| known.state.catalog_digest),
         };
         let limit = match question.seen {

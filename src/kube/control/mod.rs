@@ -4,6 +4,7 @@ mod admission;
 mod authority;
 mod keyring;
 mod members;
+mod older;
 mod policies;
 mod publish;
 mod secrets;

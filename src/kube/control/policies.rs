@@ -13,7 +13,7 @@ use serde_json::{Value as Json, json};
 
 use super::watch::{Watched, policy_resource};
 use super::{Control, lost_race};
-use crate::config::{Config, Policy};
+use crate::config::{Config, Policy, Route};
 use crate::kube::KubeError;
 use crate::telemetry::{Gauge, METRICS};
 
@@ -60,8 +60,10 @@ impl ServicePolicies {
         let verdicts = control.policies.judge(&control.watched, &control.settings.mesh_wide);
         for ((namespace, name), verdict) in verdicts.iter() {
             let service = control.watched.services.get(&ObjectRef::new(name).within(namespace));
-            let (status, old) =
-                (verdict.status(service.as_deref()), &verdict.object.data["status"]);
+            let (status, old) = (
+                verdict.status(service.as_deref(), &control.settings.mesh_wide),
+                &verdict.object.data["status"],
+            );
             if ["conditions", "inForce"].iter().all(|key| status[key] == old[key]) {
                 continue;
             }
@@ -93,7 +95,7 @@ impl PolicyVerdict {
         Self { object, refusal, in_force }
     }
 
-    fn status(&self, service: Option<&Service>) -> Json {
+    fn status(&self, service: Option<&Service>, mesh_wide: &Config) -> Json {
         let old = self.object.data["status"]["conditions"].as_array();
         let condition = |kind: &str, failure: Option<(&str, &str)>| {
             let status = if failure.is_some() { "False" } else { "True" };
@@ -123,11 +125,27 @@ impl PolicyVerdict {
             )),
             Some(_) => None,
         };
+        let mut conditions = vec![
+            condition("Accepted", self.refusal.as_deref().map(|why| ("Invalid", why))),
+            condition("Attached", detached),
+        ];
+        let routes = self.in_force.iter().flat_map(|(_, policy)| &policy.routes);
+        if routes.flat_map(|all| all.iter()).any(Route::has_lasting_answers) {
+            let lack = match (&mesh_wide.cluster, detached) {
+                (None, _) => Some((
+                    "NoCluster",
+                    "the mesh has no Redis, so only `ttl` applies; set the chart's `redis.enabled`",
+                )),
+                (_, Some(_)) => Some((
+                    "NoProvider",
+                    "no sidecar announces this Service's writes, so only `ttl` applies",
+                )),
+                (Some(_), None) => None,
+            };
+            conditions.push(condition("UntilChanged", lack));
+        }
         json!({
-            "conditions": [
-                condition("Accepted", self.refusal.as_deref().map(|why| ("Invalid", why))),
-                condition("Attached", detached),
-            ],
+            "conditions": conditions,
             "inForce": self.in_force.as_ref().map(|(spec, _)| spec.to_string()),
         })
     }

@@ -8,9 +8,9 @@ use http::header::AUTHORIZATION;
 use rcgen::{CertificateSigningRequestParams, SanType};
 use tokio::time::timeout;
 
-use super::Control;
 use super::serve::{no_such_page, read_json};
 use super::world::ClusterState;
+use super::{Control, older};
 use crate::http::page::json;
 use crate::http::{Outcome, Problem, ProxyError, Request, Response};
 use crate::kube::KubeError;
@@ -63,9 +63,10 @@ async fn await_change(control: &Control, uid: &str, question: &Question) -> Outc
     let mut worlds = control.world.subscribe();
     loop {
         let world = world(control)?;
-        if let Some(state) =
+        if let Some(mut state) =
             world.changed_state_for(&world.members.get(uid).ok_or_else(unknown_pod)?.pod, question)
         {
+            older::adapt(&mut state, question);
             return Ok(json(&state));
         }
         drop(world);

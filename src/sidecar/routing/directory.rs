@@ -1,6 +1,6 @@
 //! Which service a call is for, and where it goes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -11,8 +11,9 @@ use tokio::time::Instant;
 use super::client::ServiceClient;
 use super::service::OutboundService;
 use super::{Common, OriginalDst};
+use crate::cache::{CachePolicy, ExpectedProvider};
 use crate::config::{self, ConnectMode, Unlisted};
-use crate::http::{Destination, Problem, ProxyError, Request, RouteTable, target};
+use crate::http::{Destination, Digest, Problem, ProxyError, Request, RouteTable, target};
 use crate::kube::Finder;
 use crate::net::SocketAddresses;
 use crate::net::tls::{Connector, TlsError};
@@ -100,6 +101,20 @@ impl Directory {
         cached.map(|service| Arc::clone(&service.name)).collect()
     }
 
+    pub fn lasting_salts(&self) -> HashSet<Digest> {
+        let routes = self.by_host.values().flat_map(|service| &service.routes.listed);
+        routes.filter_map(|route| route.policy::<CachePolicy>()?.lasting_salt()).collect()
+    }
+
+    pub fn expected_of(&self, service: &str) -> ExpectedProvider {
+        const TOO_MANY_TO_MATCH: usize = 1 << 20;
+        let Some(own) = self.find(service) else { return ExpectedProvider::default() };
+        let (client, settle) = (&own.client.policy, own.config.settle.unwrap_or_default().0);
+        let listed = client.endpoints.as_deref().map_or(0, Endpoints::count_pods);
+        let replicas = if client.unmeshed.is_empty() { listed } else { TOO_MANY_TO_MATCH };
+        ExpectedProvider { replicas, settle }
+    }
+
     /// For a connection that was captured. Its service is in the next directory at the latest.
     pub async fn original_dst(
         &self,
@@ -159,7 +174,7 @@ impl Directory {
     /// The routes that the callers of a service have for it, whether or not it is listed here.
     pub(super) fn routes_of(&self, name: &str, common: &Common) -> RouteTable {
         self.find(name)
-            .map_or_else(|| OutboundService::bare(name, common).routes, |own| own.routes.clone())
+            .map_or_else(|| OutboundService::own(name, common).routes, |own| own.routes.clone())
     }
 
     fn named(&self, (host, port): (&str, u16)) -> Option<&OutboundService> {

@@ -128,6 +128,7 @@ impl<'a> InboundRules<'a> {
         route.attach(shaper);
         route.attach(self.common.context.clone());
         route.attach(self.own_service.clone());
+        route.attach(self.common.cache.outlets().map(|own| Arc::clone(&own.announcer)));
         route.attach(timeout.map(timeout::TimeoutPolicy).map(Arc::new));
         Arc::new(route)
     }

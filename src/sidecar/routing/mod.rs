@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub use self::directory::Directory;
 pub use self::inbound::{App, InboundRouter, InboundRules};
 pub use self::outbound::OutboundRouter;
-use crate::cache::Cache;
+use crate::cache::{Cache, ProvidedService};
 use crate::caller::CallerResolver;
 use crate::config::{Config, Mode, Patience, Protocol};
 use crate::context::Context;
@@ -119,6 +119,10 @@ pub struct Common {
     /// With every `mode` filled in, and without what is not to run.
     pub config: Arc<Config>,
     pub cache: Arc<Cache>,
+    /// Whether it has what `until_changed` needs.
+    pub follows_changes: bool,
+
+    pub provided: Option<ProvidedService>,
     pub resolver: Arc<CallerResolver>,
     pub context: Option<Arc<Context>>,
     pub survey: Arc<Survey>,

@@ -7,7 +7,8 @@ use foldhash::HashMap;
 use super::Common;
 use super::client::ServiceClient;
 use crate::batch::Batcher;
-use crate::cache::{self, invalidation};
+use crate::cache::invalidation::{InvalidationPolicy, ServiceWrites};
+use crate::cache::{CachePolicy, CachedRoute};
 use crate::config::{self, Balance, Mode};
 use crate::context::{self, facts::FactPolicy};
 use crate::http::{Direction, Route, RouteTable, Sharing};
@@ -31,14 +32,21 @@ struct RouteBuilder<'a> {
     client: &'a ServiceClient,
     common: &'a Common,
     context: Option<Arc<context::ContextPolicy>>,
-    /// Whether a cache, here or in another sidecar, may hold what a write outdates.
-    minds_writes: bool,
+    /// Set if a cache, here or in another sidecar, may hold what a write outdates.
+    writes: Option<Arc<ServiceWrites>>,
     has_cache_or_facts: bool,
 }
 
 impl OutboundService {
     pub fn bare(name: &str, common: &Common) -> Self {
         Self::new(name, config::Service::default(), ServiceClient::default(), common, None)
+    }
+
+    /// This pod's own service, if it is not listed.
+    pub fn own(name: &str, common: &Common) -> Self {
+        let config::Service { writes_affect, settle, .. } = common.config.service_defaults;
+        let config = config::Service { writes_affect, settle, ..config::Service::default() };
+        Self::new(name, config, ServiceClient::default(), common, None)
     }
 
     /// A route that gives the same answers as under `previous` keeps its cache entries.
@@ -53,6 +61,16 @@ impl OutboundService {
         let (name, listed) = (Arc::<str>::from(name), config.routes());
         let has_cache = listed.iter().any(|route| route.cache.is_some());
         let has_facts = listed.iter().any(|route| route.propagate.is_some());
+        let minds_writes = has_cache || (common.cache.outlets().is_some() && !name.is_empty());
+        let writes = || ServiceWrites {
+            cache: Arc::clone(&common.cache),
+            name: Arc::clone(&name),
+            provider: config.provider(&name).into(),
+            settle: config.settle.unwrap_or_default().0,
+            is_lasting: common.follows_changes && config.has_lasting_answers(),
+            is_provided: common.provided.as_ref().is_some_and(|own| own.name == name),
+            sweeps_until: None.into(),
+        };
         let builder = RouteBuilder {
             name: &name,
             service: &config,
@@ -61,8 +79,8 @@ impl OutboundService {
             context: common
                 .context
                 .as_ref()
-                .map(|own| Arc::new(context::ContextPolicy::new(own, &name, has_facts))),
-            minds_writes: has_cache || (common.cache.publisher().is_some() && !name.is_empty()),
+                .map(|own| Arc::new(context::ContextPolicy::new(own, &name, listed))),
+            writes: minds_writes.then(writes).map(Arc::new),
             has_cache_or_facts: has_cache || has_facts,
         };
         let alike = previous.map(Self::routes_alike);
@@ -121,6 +139,7 @@ impl RouteBuilder<'_> {
             is_read_only: own.read_only,
             is_stream: own.stream,
             sends_context: service.send_context == Some(true) && common.context.is_some(),
+            is_lasting: common.follows_changes && own.has_lasting_answers(),
             explains_bypass: self.has_cache_or_facts
                 && mode == Mode::Enforce
                 && (own.cache.is_some() || own.batch.is_none()),
@@ -131,13 +150,22 @@ impl RouteBuilder<'_> {
         let meter = RouteMeter::of(Direction::Outbound, name, &route.label);
         let timeout = own.timeout.or(service.timeout).and_then(|timeout| timeout.0);
         let cache = own.cache.as_ref().map(|config| {
-            let unchanged =
-                unchanged.and_then(Route::policy::<cache::CachePolicy>).map(Arc::as_ref);
-            cache::CachePolicy::new(&common.cache, name, own, config, timeout, &calls, unchanged)
+            let unchanged = unchanged.and_then(Route::policy::<CachePolicy>).map(Arc::as_ref);
+            let lasting = self.writes.as_ref().filter(|writes| writes.is_lasting);
+            let cached = CachedRoute {
+                service: name,
+                route: own,
+                config,
+                timeout,
+                settle: service.settle.unwrap_or_default().0,
+                provider: lasting.map(|writes| &writes.provider),
+            };
+            CachePolicy::new(&common.cache, cached, &calls, unchanged)
         });
-        let invalidation = || invalidation::InvalidationPolicy {
-            cache: Arc::clone(&common.cache),
+        let invalidation = |writes: &Arc<ServiceWrites>| InvalidationPolicy {
+            service: Arc::clone(writes),
             also: own.invalidates.to_vec(),
+            affects: own.writes_affect.or(service.writes_affect).unwrap_or_default(),
         };
 
         common.attach_to(&mut route, meter, Some(Arc::clone(&calls)));
@@ -153,7 +181,7 @@ impl RouteBuilder<'_> {
                 .as_ref()
                 .map(|config| Arc::new(FactPolicy::new(name, own, config, &calls))),
         );
-        route.attach(self.minds_writes.then(invalidation).map(Arc::new));
+        route.attach(self.writes.as_ref().map(invalidation).map(Arc::new));
         route.attach(cache.map(Arc::new));
         route.attach(
             own.batch.as_ref().map(|config| Arc::new(Batcher::new(name, own, config, &calls))),

@@ -105,19 +105,28 @@ async fn a_purge_reaches_every_cache_and_says_so() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn what_was_cached_before_or_during_an_outage_is_not_served_after_it() {
-    let (redis, users) = (Redis::start().await, Origin::counting(&[]).await);
+async fn an_outage_costs_the_cache_nothing_unless_a_message_may_have_been_missed() {
+    let (mut redis, users) = (Redis::start().await, Origin::counting(&[]).await);
     let reader = caching(&redis, &users).await;
+    let await_connections = async |count| {
+        eventually("Redis", async || reader.logged("connected to Redis").len() >= count).await;
+        reader.await_metric(SUBSCRIPTIONS, &[], 1).await;
+    };
     warm(&reader, &["/before"]).await;
 
     redis.signal(Signal::STOP);
+    reader.await_metric("nearside_redis_up", &[], 0).await;
     reader.await_metric(SUBSCRIPTIONS, &[], 0).await;
-    assert!(!is_cached(&reader, "/before").await);
     warm(&reader, &["/during"]).await;
-
     redis.signal(Signal::CONT);
-    reader.await_metric(SUBSCRIPTIONS, &[], 1).await;
-    assert!(!is_cached(&reader, "/during").await);
+    await_connections(2).await;
+    assert!(is_cached(&reader, "/before").await && is_cached(&reader, "/during").await);
+    assert_eq!(users.calls(), 2);
+
+    // Its count is 0 again, as it was, though messages may have come and gone.
+    redis.restart().await;
+    await_connections(3).await;
+    await_outdated(&reader, "/before").await;
 }
 
 #[tokio::test]

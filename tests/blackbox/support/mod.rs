@@ -18,7 +18,7 @@ pub use self::redis::Redis;
 pub use authority::Authority;
 pub use client::{Answer, Call, Connection};
 pub use collector::{Collector, Span};
-pub use origin::{Gate, Origin, Seen, reply, streamed};
+pub use origin::{Body, Gate, Origin, Seen, reply, streamed};
 pub use program::Program;
 pub use raw::{Message, Raw, RawServer};
 pub use sidecar::{Sidecar, nearside};

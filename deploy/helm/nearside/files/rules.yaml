@@ -133,6 +133,26 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has lost Redis, so it counts limits alone and hears of no writes"
 
+      - alert: NearsideSubscriptionLost
+        expr: nearside_redis_subscribed == 0 unless on (instance) nearside_redis_up == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} reaches Redis, but cannot subscribe to {{ $labels.to }}"
+
+      # A series appears with a route's first verification, which `increase` would not count.
+      - alert: NearsideWrongCachedAnswers
+        expr: |
+          sum by (service, route) (
+               nearside_cache_distrusted == 1
+            or increase(nearside_cache_verifications_total{result="unexplained"}[15m]) > 0
+            or (nearside_cache_verifications_total{result="unexplained"} > 0
+                  unless nearside_cache_verifications_total offset 15m)
+          )
+        labels: { severity: warning }
+        annotations:
+          summary: "Cached answers to {{ $labels.route }} of {{ $labels.service }} change with no write seen"
+
       - alert: NearsideBuffersFull
         expr: sum by (instance) (rate(nearside_buffer_skips_total[5m])) > 0
         for: 15m

@@ -43,7 +43,25 @@ keys:
   {{- if .Values.keys.webhookSecret }}
   webhook: /etc/nearside/webhook
   {{- end }}
-config: {{ toJson .Values.config }}
+{{- $config := deepCopy .Values.config }}
+{{- if (.Values.redis).enabled }}
+{{- if ($config.cluster).redis }}
+{{- fail "set `redis.enabled` or `config.cluster.redis`, not both" }}
+{{- end }}
+{{- $password := include "nearside.redisPassword" . | urlquery | replace "+" "%20" }}
+{{- $url := printf "redis://:%s@nearside-redis.%s.svc.%s:6379" $password .Release.Namespace .Values.clusterDomain }}
+{{- $_ := set $config "cluster" (set ($config.cluster | default dict) "redis" $url) }}
+{{- end }}
+config: {{ toJson $config }}
+{{- end }}
+
+{{- /* Put among the values, so that every template of one release gets the same. */}}
+{{- define "nearside.redisPassword" -}}
+{{- if not .Values.redis.password }}
+{{- $kept := ((lookup "v1" "Secret" .Release.Namespace "nearside-redis").data).password | default "" | b64dec }}
+{{- $_ := set .Values.redis "password" ($kept | default (randAlphaNum 32)) }}
+{{- end }}
+{{- .Values.redis.password }}
 {{- end }}
 
 {{- define "nearside.webhook" -}}
