@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::answer;
 use super::changes::tracker::Tracking;
-use super::index::{Standing, Ticket};
+use super::index::{EntryTicket, Standing};
 use super::lifetime::{Freshness, Lifetime};
 use super::request::CacheRequest;
 use super::rules::{self, Reuse};
@@ -47,7 +47,7 @@ pub struct EntrySource {
     pub asked: Instant,
     /// The last change of its service that had been heard.
     pub heard: Option<ChangeStamp>,
-    pub ticket: Arc<Ticket>,
+    pub ticket: Arc<EntryTicket>,
 }
 
 impl Entry {

@@ -1,6 +1,6 @@
 //! Finds the answers that a write, a purge or a change concerns, at a cost of what it finds.
 //!
-//! A fetch takes a `Ticket` before it is sent, and its entry keeps it. Whatever outdates the answer
+//! A fetch takes an `EntryTicket` before it is sent, and its entry keeps it. Whatever outdates the answer
 //! marks the ticket, so a hit reads one flag, and no answer can slip in behind a purge.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -67,7 +67,7 @@ pub struct Validity {
 }
 
 /// Keeps a `Validity` in the index.
-pub struct Ticket {
+pub struct EntryTicket {
     index: Arc<EntryIndex>,
     pub validity: Arc<Validity>,
     recent_count: usize,
@@ -88,7 +88,7 @@ impl EntryIndex {
         service: &str,
         target: &str,
         may_outlast_writes: bool,
-    ) -> Ticket {
+    ) -> EntryTicket {
         let (service, target) = (self.key(service), Arc::<str>::from(target));
         let mut rows = self.rows.lock();
         rows.tickets_given += 1;
@@ -103,11 +103,11 @@ impl EntryIndex {
         });
         rows.by_target.insert(validity.row(), Arc::clone(&validity));
         let (index, recent_count) = (Arc::clone(self), rows.recent_count);
-        Ticket { index, validity, recent_count, subjects: OnceLock::new() }
+        EntryTicket { index, validity, recent_count, subjects: OnceLock::new() }
     }
 
     /// `spared` is the write's own answer.
-    pub fn write(&self, service: &str, extent: &Extent, spared: Option<&Ticket>) {
+    pub fn write(&self, service: &str, extent: &Extent, spared: Option<&EntryTicket>) {
         let service = self.key(service);
         let ranges: SmallVec<[_; 3]> = match extent {
             Extent::Tree(root) if root.is_empty() => [starting(service, "")].into_iter().collect(),
@@ -228,7 +228,7 @@ impl IndexRows {
     }
 }
 
-impl Ticket {
+impl EntryTicket {
     /// Lists the answer under what it has turned out to be about. If one of those was purged or
     /// changed here during its fetch, this outdates it and says when.
     pub fn list(&self, tags: &[Subject], reads: &[ServiceRead], asked: Instant) -> Option<Instant> {
@@ -267,7 +267,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for EntryTicket {
     fn drop(&mut self) {
         let (row, mut rows) = (self.validity.row(), self.index.rows.lock());
         if rows.by_target.remove(&row).is_none() {
@@ -282,7 +282,7 @@ impl Drop for Ticket {
     }
 }
 
-impl std::fmt::Debug for Ticket {
+impl std::fmt::Debug for EntryTicket {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.validity.fmt(f)
     }

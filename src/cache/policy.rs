@@ -12,7 +12,7 @@ use super::changes::lasting::Lasting;
 use super::entry::{Entry, EntrySource};
 use super::rules::Reuse;
 use super::status::CacheStatus;
-use super::verify::Verifier;
+use super::verify::HitVerifier;
 use crate::config::{Mode, Route, RouteCache};
 use crate::http::{Digest, Key, Outcome, ReadSet, ReadsQuery, Reason, Request, Response, Subject};
 use crate::telemetry::{CacheCounts, CallMeter};
@@ -29,7 +29,7 @@ pub struct CachePolicy {
     pub(super) salt: Digest,
     pub(super) calls: Arc<CallMeter>,
     pub(super) lasting: Option<Box<Lasting>>,
-    pub(super) verifier: Verifier,
+    pub(super) verifier: HitVerifier,
 }
 
 /// A route with a cache, and what it takes from its service.
@@ -80,7 +80,7 @@ impl CachePolicy {
                     distrust: distrust.unwrap_or_default(),
                 })
             }),
-            verifier: Verifier::new(share, lasts.is_some(), route.label(), settle),
+            verifier: HitVerifier::new(share, lasts.is_some(), route.label(), settle),
         }
     }
 

@@ -32,7 +32,7 @@ const LAST_WORD: Duration = Duration::from_millis(250);
 static ROOM: Semaphore = Semaphore::const_new(64);
 
 /// One route's `verify`.
-pub struct Verifier {
+pub struct HitVerifier {
     share: f64,
     route: String,
     /// The service's `settle`.
@@ -50,7 +50,7 @@ enum VerifyResult {
     Unknown,
 }
 
-impl Verifier {
+impl HitVerifier {
     pub fn new(share: Option<f64>, is_lasting: bool, route: String, settle: Duration) -> Self {
         let share = share.unwrap_or(if is_lasting { DEFAULT_SHARE } else { 0.0 });
         Self { share, route, settle, counts: OnceLock::new() }
@@ -155,7 +155,7 @@ impl CachePolicy {
                 self.explain_difference(entry)
             }
         };
-        let Verifier { route, counts, .. } = &self.verifier;
+        let HitVerifier { route, counts, .. } = &self.verifier;
         let series = |result| {
             let labels = [("service", &*self.service), ("route", route), ("result", result)];
             METRICS.cache_verifications.series(&labels)

@@ -25,7 +25,7 @@ use tower::service_fn;
 use self::counts::{InFlightPermit, LimitCounters};
 pub use self::offenders::Offender;
 use self::refusal::Quota;
-use self::subject::Subject;
+use self::subject::LimitSubject;
 use self::table::Id;
 use self::tier::{Tier, Tiers};
 use crate::config::{self, Config, Mode, Per, Scope};
@@ -80,7 +80,7 @@ impl Limits {
     fn admit_request(&self, request: &Request) -> Result<InFlightPermits, Problem> {
         let path = &PathReadings::of(request.method(), request.uri().path());
         let (caller, client, route) = (request.caller(), request.client(), &request.route().label);
-        self.admit(&Subject { caller, client, path, route }, request.now())
+        self.admit(&LimitSubject { caller, client, path, route }, request.now())
     }
 
     /// A limit that `previous` also has keeps its buckets, whatever its new rate.
@@ -95,7 +95,7 @@ impl Limits {
     }
 
     /// Spends one request from every limit, or from none.
-    fn admit(&self, subject: &Subject<'_>, now: Instant) -> Result<InFlightPermits, Problem> {
+    fn admit(&self, subject: &LimitSubject<'_>, now: Instant) -> Result<InFlightPermits, Problem> {
         let mut spent: SmallVec<[(&Limit, Id); 4]> = SmallVec::new();
         let mut permits = InFlightPermits::default();
         for (at, limit) in self.0.iter().enumerate() {
@@ -197,7 +197,7 @@ impl Limit {
     }
 
     /// A limit on all callers together blames the customer that it refuses.
-    fn note_offender(&self, subject: &Subject<'_>, id: Id, per: &[Per]) {
+    fn note_offender(&self, subject: &LimitSubject<'_>, id: Id, per: &[Per]) {
         let is_personal = per.iter().any(|part| !matches!(part, Per::Path | Per::Route));
         let id = if is_personal { id } else { subject.id(&[Per::Customer]) };
         self.counts.offenders.note(id, || {
@@ -217,11 +217,11 @@ impl Limit {
             .map(|part| !self.per.contains(&part))
     }
 
-    fn tier_of(&self, subject: &Subject<'_>) -> Option<(&Tier, &[Per])> {
+    fn tier_of(&self, subject: &LimitSubject<'_>) -> Option<(&Tier, &[Per])> {
         subject.path.is_within(&self.patterns, &self.except).then(|| self.tiers.of(subject))?
     }
 
-    fn wait(&self, subject: &Subject<'_>, now: Instant) -> Duration {
+    fn wait(&self, subject: &LimitSubject<'_>, now: Instant) -> Duration {
         let wait = |(tier, per): (&Tier, _)| {
             Some(self.counts.wait(subject.id(per), tier.rate.as_ref()?, now))
         };

@@ -14,7 +14,7 @@ use crate::route::{PathReadings, Peer};
 /// Whoever has one IPv6 address has the rest of its /64.
 const IPV6_NETWORK_BYTES: usize = 8;
 
-pub struct Subject<'a> {
+pub struct LimitSubject<'a> {
     pub caller: &'a Caller,
     pub client: Peer<'a>,
     pub path: &'a PathReadings<'a>,
@@ -22,7 +22,7 @@ pub struct Subject<'a> {
     pub route: &'a str,
 }
 
-impl Subject<'_> {
+impl LimitSubject<'_> {
     pub(super) fn has(&self, per: &[Per]) -> bool {
         per.iter().all(|part| match part {
             Per::User => self.caller.user.is_some(),

@@ -15,9 +15,9 @@ fn caller(customer: &str, user: &str) -> Caller {
     Caller { customer: customer.parse().ok(), user: user.parse().ok(), ..Caller::default() }
 }
 
-fn with_subject<T>(caller: &Caller, then: impl FnOnce(&Subject<'_>) -> T) -> T {
+fn with_subject<T>(caller: &Caller, then: impl FnOnce(&LimitSubject<'_>) -> T) -> T {
     let path = PathReadings::of(&Method::GET, "/A/b");
-    then(&Subject {
+    then(&LimitSubject {
         caller,
         client: std::net::IpAddr::from([10, 0, 0, 1]).into(),
         path: &path,

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::account::SharedRate;
 use super::allowance::Allowance;
 use super::refusal::CachedRefusal;
-use super::subject::Subject;
+use super::subject::LimitSubject;
 use crate::config::{self, Per, Rate, Unlimitable};
 
 pub struct Tier {
@@ -72,7 +72,7 @@ impl Tiers {
     }
 
     /// Also says what its buckets are kept by.
-    pub fn of(&self, subject: &Subject<'_>) -> Option<(&Tier, &[Per])> {
+    pub fn of(&self, subject: &LimitSubject<'_>) -> Option<(&Tier, &[Per])> {
         let caller = subject.caller;
         let overridden =
             caller.customer.as_ref().and_then(|name| self.overrides.get(name.as_bytes()));

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::lookups::Lookups;
 use super::words::{count, share};
-use super::{Change, Suggestion, is_worth_it};
+use super::{ConfigChange, Suggestion, is_worth_it};
 use crate::survey::view::CallKind;
 
 impl Lookups<'_> {
@@ -24,7 +24,7 @@ impl Lookups<'_> {
             let example = format!("`batch: {{ request: \"{collection}?ids={{ids}}\" }}`");
             (
                 format!("If the service has a bulk endpoint, add something like {example}."),
-                Change::None,
+                ConfigChange::None,
             )
         };
         let bursts = format!(
@@ -38,11 +38,11 @@ impl Lookups<'_> {
     }
 
     /// `None` if the descriptors show that the service has no bulk form.
-    fn grpc_batch(&self, saves: u64) -> Option<(String, Change)> {
+    fn grpc_batch(&self, saves: u64) -> Option<(String, ConfigChange)> {
         let confirmed = &self.advice.confirmed;
         if confirmed.descriptors.is_empty() {
             let remedy = "If the service has a BatchGet, ask again with `--descriptors FILE`.";
-            return Some((remedy.to_owned(), Change::None));
+            return Some((remedy.to_owned(), ConfigChange::None));
         }
         let forms =
             confirmed.descriptors.bulk_forms(self.shape.pattern.trim_start_matches("POST "));
@@ -53,7 +53,7 @@ impl Lookups<'_> {
             let remedy = format!(
                 "If {path} only reads, and stands for many of them, ask again with `--read-only '{path}'`."
             );
-            return Some((remedy, Change::None));
+            return Some((remedy, ConfigChange::None));
         };
         // The survey takes lookups this far apart for one burst.
         let batch =
@@ -62,6 +62,6 @@ impl Lookups<'_> {
             "By its descriptors, {path} can stand for them. That saves {} calls besides any cache.",
             count(saves)
         );
-        Some((remedy, Change::Route(self.sharing("batch", batch, saves))))
+        Some((remedy, ConfigChange::Route(self.sharing("batch", batch, saves))))
     }
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::confirmed::Effect;
 use super::lookups::Lookups;
 use super::words::{count, quoted, share, times};
-use super::{Change, ENOUGH, Suggestion, is_worth_it};
+use super::{ConfigChange, ENOUGH, Suggestion, is_worth_it};
 use crate::config::HumanDuration;
 use crate::survey::view::{Counts, Replay, TTL_SECONDS};
 
@@ -65,7 +65,10 @@ impl Lookups<'_> {
         }
         evidence.extend(self.describe_risk(replay));
         let title = format!("Cache {} for {}", self.what, span(ttl));
-        (Some(Suggestion { saves, title, evidence, change: Change::Route(change) }), Some(ttl))
+        (
+            Some(Suggestion { saves, title, evidence, change: ConfigChange::Route(change) }),
+            Some(ttl),
+        )
     }
 
     /// A list of the route's, with more names.

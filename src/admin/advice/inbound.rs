@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 
 use super::words::{count, share};
-use super::{Change, Suggestion, name_of};
+use super::{ConfigChange, Suggestion, name_of};
 use crate::survey::view::{LOOP_PER_MINUTE, Loop, View};
 
 const ENOUGH_REQUESTS: u64 = 100;
@@ -75,7 +75,7 @@ fn loops(at: usize, view: &View) -> Option<Suggestion> {
             .sum(),
         title: format!("A {who} of {} is looping on one path", name_of(view)),
         evidence: loops.iter().map(line).collect(),
-        change: Change::Limits { view: at, limits: vec![limit] },
+        change: ConfigChange::Limits { view: at, limits: vec![limit] },
     })
 }
 
@@ -104,7 +104,7 @@ fn limits(at: usize, view: &View) -> Option<Suggestion> {
         saves: 0,
         title: format!("Try limits on {}, in observe mode", name_of(view)),
         evidence,
-        change: Change::Limits { view: at, limits },
+        change: ConfigChange::Limits { view: at, limits },
     })
 }
 

@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::confirmed::Effect;
 use super::words::quoted;
-use super::{Advice, Change, RouteChange, Suggestion};
+use super::{Advice, ConfigChange, RouteChange, Suggestion};
 use crate::survey::view::Shape;
 
 impl Advice {
@@ -41,7 +41,7 @@ pub fn suggest(advice: &Advice) -> Vec<Suggestion> {
                 "It writes below {}, so it may change that answer.",
                 quoted(&above, " and ")
             )],
-            change: Change::Route(RouteChange {
+            change: ConfigChange::Route(RouteChange {
                 shape: at,
                 keys: vec![("invalidates", all)],
                 ..RouteChange::default()

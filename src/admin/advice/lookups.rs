@@ -4,7 +4,7 @@ use super::caching::{best_replay, changes};
 use super::confirmed::Effect;
 use super::traces::{InTraces, TraceFindings};
 use super::words::{count, share, times};
-use super::{Advice, Change, RouteChange, Suggestion, splits};
+use super::{Advice, ConfigChange, RouteChange, Suggestion, splits};
 use crate::route::Address;
 use crate::survey::view::{CallKind, Counts, Shape};
 
@@ -44,12 +44,12 @@ impl Lookups<'_> {
         let mut all: Vec<_> =
             [cache, self.propagate(ttl), self.batch(ttl)].into_iter().flatten().collect();
         if let Some(why) = self.obstacle() {
-            for one in all.iter_mut().filter(|one| !matches!(one.change, Change::None)) {
-                one.change = Change::None;
+            for one in all.iter_mut().filter(|one| !matches!(one.change, ConfigChange::None)) {
+                one.change = ConfigChange::None;
                 one.evidence.push(format!("Not in the config below, since {why}."));
             }
         }
-        if all.iter().all(|one| matches!(one.change, Change::None)) {
+        if all.iter().all(|one| matches!(one.change, ConfigChange::None)) {
             all.extend(self.declaration());
         }
         all.extend(splits::across_requests(self).or_else(|| splits::within_traces(self)));
@@ -104,7 +104,7 @@ impl Lookups<'_> {
             evidence: vec![
                 "As a write, it makes the later calls of its request skip the cache.".to_owned(),
             ],
-            change: Change::Route(RouteChange {
+            change: ConfigChange::Route(RouteChange {
                 shape: self.at,
                 keys: vec![key],
                 ..RouteChange::default()

@@ -46,11 +46,11 @@ struct Suggestion {
     saves: u64,
     title: String,
     evidence: Vec<String>,
-    change: Change,
+    change: ConfigChange,
 }
 
 #[derive(Default)]
-enum Change {
+enum ConfigChange {
     /// It is for a person to act on.
     #[default]
     None,
@@ -101,13 +101,13 @@ impl Advice {
 
     fn route_changes(&self) -> impl Iterator<Item = &RouteChange> {
         self.suggestions.iter().filter_map(|one| match &one.change {
-            Change::Route(change) => Some(change),
-            Change::None | Change::Limits { .. } => None,
+            ConfigChange::Route(change) => Some(change),
+            ConfigChange::None | ConfigChange::Limits { .. } => None,
         })
     }
 
     fn has_changes(&self) -> bool {
-        self.suggestions.iter().any(|one| !matches!(one.change, Change::None))
+        self.suggestions.iter().any(|one| !matches!(one.change, ConfigChange::None))
     }
 
     fn seconds(&self) -> u64 {
@@ -145,7 +145,7 @@ impl Advice {
 
 impl Suggestion {
     fn remark(saves: u64, title: String, evidence: Vec<String>) -> Self {
-        Self { saves, title, evidence, change: Change::None }
+        Self { saves, title, evidence, change: ConfigChange::None }
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::caching::{ONE_WRONG_IN, best_replay, changes};
 use super::lookups::Lookups;
 use super::words::{count, share};
-use super::{Change, RouteChange, Suggestion, is_worth_it};
+use super::{ConfigChange, RouteChange, Suggestion, is_worth_it};
 use crate::http::reuse::MAX_FACT_BYTES;
 
 impl Lookups<'_> {
@@ -37,10 +37,10 @@ impl Lookups<'_> {
                 "Not in the config below, since it needs a key that all sidecars share. Make one with".to_owned(),
                 "`openssl rand -hex 32 > mesh.key`, add `context: { keys: [{ file: mesh.key }] }`, and ask again.".to_owned(),
             ]);
-            Change::None
+            ConfigChange::None
         } else {
             let change = self.sharing("propagate", json!({ "ttl": "10s" }), more);
-            Change::Route(RouteChange { send_context: traced.send_context.clone(), ..change })
+            ConfigChange::Route(RouteChange { send_context: traced.send_context.clone(), ..change })
         };
         let title = format!("Pass {} on with the request", self.what);
         Some(Suggestion { saves: self.of_all(traced.repeats), title, evidence, change })

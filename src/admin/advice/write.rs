@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value as Json, json};
 
 use super::routes::{covers, label, shares_posts};
-use super::{Advice, Change, RouteChange, name_of};
+use super::{Advice, ConfigChange, RouteChange, name_of};
 use crate::config::Policy;
 use crate::survey::view::Shape;
 
@@ -159,7 +159,7 @@ impl Advice {
     fn limits(&self) -> BTreeMap<&str, Vec<Json>> {
         let mut all: BTreeMap<_, Vec<Json>> = BTreeMap::new();
         for suggestion in &self.suggestions {
-            let Change::Limits { view, limits } = &suggestion.change else { continue };
+            let ConfigChange::Limits { view, limits } = &suggestion.change else { continue };
             let own = all.entry(name_of(&self.views[*view])).or_default();
             own.retain(|other| !limits.iter().any(|limit| other["name"] == limit["name"]));
             own.extend_from_slice(limits);

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::LEASE;
 use super::command::{FeedCommand, FeedMessage, FeedReply};
 use super::feed::{ChangeFeed, FeedLease, FeedVerdict};
-use crate::cache::index::{EntryIndex, Standing, Ticket, Validity};
+use crate::cache::index::{EntryIndex, EntryTicket, Standing, Validity};
 use crate::http::{Change, ChangeStamp, ReadSet, Reason, ServiceRead, Subject};
 
 const MAX_FEEDS: usize = 1024;
@@ -77,7 +77,7 @@ impl ChangeTracker {
 
     pub fn admit(
         &self,
-        ticket: &Ticket,
+        ticket: &EntryTicket,
         tags: &[Subject],
         set: ReadSet,
         terms: LastingTerms,

@@ -15,7 +15,7 @@ use tower::service_fn;
 use url::{Position, Url};
 
 use super::entry::EntrySource;
-use super::index::Ticket;
+use super::index::EntryTicket;
 use super::rules::OriginExchange;
 use super::{Cache, CachePolicy};
 use crate::config::{RouteCache, WritesAffect};
@@ -66,7 +66,7 @@ struct PendingWrite {
     is_fate_known: bool,
     /// The route's `invalidates` has named what changes.
     is_named: bool,
-    own_answer: Option<Arc<Ticket>>,
+    own_answer: Option<Arc<EntryTicket>>,
 }
 
 /// A POST whose answer may turn out to be the resource itself, which can then serve a later GET
@@ -198,7 +198,7 @@ impl Invalidation {
         }
     }
 
-    fn apply(&self, spared: Option<&Ticket>) {
+    fn apply(&self, spared: Option<&EntryTicket>) {
         let ServiceWrites { cache, name, provider, is_provided, .. } = &*self.service;
         for extent in &self.extents {
             cache.index.write(name, extent, spared);

@@ -7,11 +7,11 @@ use std::time::Duration;
 use rand::RngExt;
 
 use super::pods::PodKind;
-use super::scenario::{Caching, Fault, HiddenPod, MILLI, Page, Safeguard};
+use super::scenario::{AskedPage, Caching, Fault, HiddenPod, MILLI, Safeguard};
 use super::world::{CUSTOMERS, EDGE, World, Write};
 use crate::cache::changes::lasting::Lasting;
 use crate::cache::changes::tracker::{LastingTerms, Tracking};
-use crate::cache::index::{Standing, Ticket};
+use crate::cache::index::{EntryTicket, Standing};
 use crate::config::{Share, WritesAffect};
 use crate::http::{Caller, Change, ReadCollector, ReadSet, ReturnedReads, ServiceRead, Subject};
 
@@ -38,12 +38,12 @@ pub struct AnswerPart {
 }
 
 /// A cache's entry. One of a plain route has no tracking.
-pub struct Kept {
-    page: Page,
+pub struct SimulatedEntry {
+    page: AskedPage,
     answer: Answer,
     asked: u64,
     received: u64,
-    tracked: Option<(Ticket, Tracking)>,
+    tracked: Option<(EntryTicket, Tracking)>,
 }
 
 /// Is given a call's answer and read set, or nothing if it failed.
@@ -52,9 +52,9 @@ type Then = Box<dyn FnOnce(&mut World, Option<(Answer, Option<ReadSet>)>)>;
 type Respond = Box<dyn FnOnce(&mut World, Option<(Answer, Option<Vec<u8>>)>)>;
 
 /// A request that an app is serving.
-struct Serving {
+struct ServedRequest {
     pod: usize,
-    page: Page,
+    page: AskedPage,
     arrived: u64,
     own: Option<ServiceRead>,
     parts: Vec<AnswerPart>,
@@ -67,7 +67,7 @@ struct Serving {
 }
 
 impl World {
-    pub fn visit(&mut self, page: Page) {
+    pub fn visit(&mut self, page: AskedPage) {
         self.call(EDGE, page, Box::new(|_, _| {}));
     }
 
@@ -122,11 +122,11 @@ impl World {
         answer.iter().map(dated).collect()
     }
 
-    fn token_of(&self, pod: usize, page: Page) -> Option<u64> {
+    fn token_of(&self, pod: usize, page: AskedPage) -> Option<u64> {
         self.token_expires.filter(|_| pod == EDGE && page.customer == 0)
     }
 
-    fn call(&mut self, pod: usize, page: Page, then: Then) {
+    fn call(&mut self, pod: usize, page: AskedPage, then: Then) {
         let asked = self.now;
         if let Some(kept) =
             self.pods[pod].cache.iter().find(|kept| kept.page == page && self.is_fresh(kept))
@@ -167,7 +167,7 @@ impl World {
             } else {
                 answer
             };
-            let mut kept = Kept {
+            let mut kept = SimulatedEntry {
                 page,
                 answer: Rc::clone(&answer),
                 asked,
@@ -193,8 +193,8 @@ impl World {
     fn admit(
         &mut self,
         pod: usize,
-        kept: &Kept,
-        ticket: &Ticket,
+        kept: &SimulatedEntry,
+        ticket: &EntryTicket,
         heard: Option<u64>,
         encoded: Option<&[u8]>,
     ) -> Tracking {
@@ -236,8 +236,8 @@ impl World {
         tracking
     }
 
-    fn is_fresh(&self, kept: &Kept) -> bool {
-        let (Some((Ticket { validity, .. }, tracking)), now) = (&kept.tracked, self.instant())
+    fn is_fresh(&self, kept: &SimulatedEntry) -> bool {
+        let (Some((EntryTicket { validity, .. }, tracking)), now) = (&kept.tracked, self.instant())
         else {
             return self.now < kept.received + self.scenario.ttl;
         };
@@ -246,7 +246,7 @@ impl World {
         now < end && validity.standing(|| tracking.after_write(validity, now)) == Standing::Current
     }
 
-    fn export(&self, pod: usize, kept: &Kept) -> ReadSet {
+    fn export(&self, pod: usize, kept: &SimulatedEntry) -> ReadSet {
         let (now, expires) = (self.instant(), self.instant_at(kept.received + self.scenario.ttl));
         match &kept.tracked {
             Some((ticket, tracking)) => {
@@ -259,12 +259,12 @@ impl World {
         }
     }
 
-    fn serve(&mut self, pod: usize, page: Page, respond: Respond) {
+    fn serve(&mut self, pod: usize, page: AskedPage, respond: Respond) {
         let stamped = self.pods[pod].announcer.stamp(self.instant());
         let callers = SUBJECTS[page.customer].0.to_vec();
         let writes = &self.writes[page.service][page.customer];
         let version = writes.iter().take_while(|write| write.visible_at <= self.now).count();
-        let serving = Serving {
+        let serving = ServedRequest {
             pod,
             page,
             arrived: self.now,
@@ -293,8 +293,8 @@ impl World {
         self.go_on(Box::new(serving));
     }
 
-    fn go_on(&mut self, mut serving: Box<Serving>) {
-        let Serving { pod, page, calls_made, .. } = *serving;
+    fn go_on(&mut self, mut serving: Box<ServedRequest>) {
+        let ServedRequest { pod, page, calls_made, .. } = *serving;
         let calls = &self.scenario.services[page.service].calls;
         let Some(&(service, is_composed)) = calls.get(calls_made).filter(|_| page.is_composed)
         else {
@@ -326,12 +326,20 @@ impl World {
             }
             world.go_on(serving);
         });
-        self.call(pod, Page { service, is_composed, ..page }, then);
+        self.call(pod, AskedPage { service, is_composed, ..page }, then);
     }
 
-    fn finish(&mut self, serving: Serving) {
-        let Serving {
-            pod, arrived, own, parts, mut reads, stray_calls, head_after, respond, ..
+    fn finish(&mut self, serving: ServedRequest) {
+        let ServedRequest {
+            pod,
+            arrived,
+            own,
+            parts,
+            mut reads,
+            stray_calls,
+            head_after,
+            respond,
+            ..
         } = serving;
         let (provider, scenario) = (&self.pods[pod], &self.scenario);
         let is_whole = (!provider.stray_calls.charge(stray_calls, &mut reads)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::seq::IteratorRandom;
 
-use super::calls::Kept;
+use super::calls::SimulatedEntry;
 use super::scenario::{Fault, MILLI, SECOND, Safeguard};
 use super::world::World;
 use crate::cache::changes::BEAT;
@@ -27,7 +27,7 @@ pub enum PodKind {
 }
 
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
-pub struct Pod {
+pub struct SimulatedPod {
     pub service: Option<usize>,
     pub kind: PodKind,
     /// The version of its app.
@@ -48,11 +48,11 @@ pub struct Pod {
     has_news: bool,
     is_polling: bool,
     subscribed: Vec<usize>,
-    pub cache: Vec<Kept>,
+    pub cache: Vec<SimulatedEntry>,
     pub stray_calls: StrayCalls,
 }
 
-impl Pod {
+impl SimulatedPod {
     fn is_endpoint_of(&self, service: usize) -> bool {
         self.service == Some(service) && self.stopped.is_none() && !self.is_spare
     }
@@ -67,7 +67,7 @@ impl World {
 
         let provided = service.filter(|_| kind == PodKind::Current);
         announcer.provide(provided.map(|own| self.provided(own, false)));
-        self.pods.push(Pod {
+        self.pods.push(SimulatedPod {
             service,
             kind,
             build,

@@ -121,9 +121,9 @@ impl StoredFeed {
     }
 }
 
-struct Server(std::process::Child);
+struct RedisProcess(std::process::Child);
 
-impl Drop for Server {
+impl Drop for RedisProcess {
     fn drop(&mut self) {
         self.0.kill().and_then(|()| self.0.wait()).unwrap();
     }
@@ -157,7 +157,7 @@ fn the_script_does_what_the_simulation_takes_it_to_do() {
     let directory = tempfile::tempdir().unwrap();
     let mut server = Command::new("redis-server");
     server.args(["--port", "0", "--save", "", "--unixsocket", "socket"]).current_dir(&directory);
-    let _server = Server(server.stdout(Stdio::null()).spawn().unwrap());
+    let _server = RedisProcess(server.stdout(Stdio::null()).spawn().unwrap());
     let client =
         redis::Client::open(format!("unix://{}/socket", directory.path().display())).unwrap();
     let connect = || {

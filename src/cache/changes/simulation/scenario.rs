@@ -80,7 +80,7 @@ pub enum Caching {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Page {
+pub struct AskedPage {
     pub service: usize,
     /// Otherwise it has only its own service's data.
     pub is_composed: bool,

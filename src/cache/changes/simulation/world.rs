@@ -10,9 +10,9 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
 
 use super::calls::Answer;
-use super::pods::{Pod, PodKind};
+use super::pods::{PodKind, SimulatedPod};
 use super::redis::SimulatedRedis;
-use super::scenario::{Fault, HiddenPod, MILLI, Page, SECOND, Scenario};
+use super::scenario::{AskedPage, Fault, HiddenPod, MILLI, SECOND, Scenario};
 
 pub const CUSTOMERS: usize = 2;
 /// The pod that outside requests come to. It provides no service.
@@ -28,13 +28,13 @@ pub struct World {
     queue: BinaryHeap<Reverse<(u64, usize)>>,
     events: Vec<Option<Event>>,
     pub names: Vec<Arc<str>>,
-    pub pods: Vec<Pod>,
+    pub pods: Vec<SimulatedPod>,
     pub redis: SimulatedRedis,
     /// By service and customer, oldest first.
     pub writes: Vec<[Vec<Write>; CUSTOMERS]>,
     /// That of the first customer, at the edge.
     pub token_expires: Option<u64>,
-    pub tally: Tally,
+    pub tally: HistoryOutcome,
 }
 
 pub struct Write {
@@ -43,14 +43,14 @@ pub struct Write {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct HistoryOutcome {
     pub answers: u64,
     pub beyond_ttl: u64,
     pub breach: Option<String>,
 }
 
 impl World {
-    pub fn play(scenario: Scenario) -> Tally {
+    pub fn play(scenario: Scenario) -> HistoryOutcome {
         let count = scenario.services.len();
         let mut world = Self {
             random: SmallRng::seed_from_u64(!scenario.seed),
@@ -63,7 +63,7 @@ impl World {
             redis: SimulatedRedis::new(count),
             writes: (0..count).map(|_| Default::default()).collect(),
             token_expires: None,
-            tally: Tally::default(),
+            tally: HistoryOutcome::default(),
             scenario,
         };
         world.plan_pods();
@@ -105,7 +105,7 @@ impl World {
         self.scenario.has(fault) && self.random.random_bool(odds)
     }
 
-    pub fn check(&mut self, page: Page, answer: &Answer, asked: u64) {
+    pub fn check(&mut self, page: AskedPage, answer: &Answer, asked: u64) {
         self.tally.answers += 1;
         for part in answer.iter() {
             let missed = self.writes[part.service][page.customer][part.version..].iter();
@@ -143,7 +143,9 @@ impl World {
             let (at, customer) =
                 (start + self.up_to(lasts), self.random.random_range(0..CUSTOMERS));
             let service = if self.random.random_bool(0.7) { 0 } else { self.any_service() };
-            self.after(at, move |world| world.visit(Page { service, is_composed: true, customer }));
+            self.after(at, move |world| {
+                world.visit(AskedPage { service, is_composed: true, customer });
+            });
         }
         for _ in 0..self.random.random_range(1..=5) {
             let (at, service) = (start + self.up_to(lasts * 2 / 3), self.any_service());
@@ -152,7 +154,7 @@ impl World {
             // So that news and fetches race.
             let soon = (at + self.up_to(60 * MILLI)).saturating_sub(40 * MILLI).max(start);
             self.after(soon, move |world| {
-                world.visit(Page { service: 0, is_composed: true, customer });
+                world.visit(AskedPage { service: 0, is_composed: true, customer });
             });
         }
     }
