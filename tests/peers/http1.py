@@ -7,6 +7,9 @@ import sys
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+# These name the way that a message took, not the message.
+OF_THE_HOP = ("host", "connection", "nearside-peer")
+
 
 class Describe(BaseHTTPRequestHandler):
     """Answers with what it was sent."""
@@ -14,7 +17,7 @@ class Describe(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def describe(self) -> None:
-        fields = [field for field in self.headers.items() if field[0] not in ("Host", "Connection")]
+        fields = [field for field in self.headers.items() if field[0].lower() not in OF_THE_HOP]
         digest = hashlib.sha256(self.read_body()).hexdigest()
         body = f"{self.requestline} {fields} {digest}".encode()
         self.send_response_only(200, "Described")

@@ -8,7 +8,7 @@ import { text } from "node:stream/consumers";
 const PATH = "/a%2Fb//c?x=%20";
 const UPLOAD = "x".repeat(3_000_000);
 // These name the way that a message took, not the message.
-const OF_THE_HOP = /^(host|:authority|connection|keep-alive|date)$/i;
+const OF_THE_HOP = /^(host|:authority|connection|keep-alive|date|nearside-peer)$/i;
 
 function fields(raw) {
   const pairs = raw.flatMap((name, at) => (at % 2 ? [] : [[name, raw[at + 1]]]));

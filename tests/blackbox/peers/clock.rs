@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use tokio::io::AsyncWriteExt;
 
 use crate::support::{Call, H2Client, H2Server, Program, Raw, RawServer, Sidecar, Ways};
 use crate::support::{eventually, in_time, read_to_end};
@@ -121,7 +122,10 @@ async fn an_upload_that_was_answered_early_waits_whole_for_an_app_that_reads_it_
     }
     let uploads = uploads.into_iter().map(|(served, chunks, mut caller)| {
         let body = format!("400\r\n{}\r\n", "a".repeat(1024)).repeat(chunks) + "0\r\n\r\n";
-        (served, chunks, tokio::spawn(async move { caller.try_send(body).await.map(|()| caller) }))
+        // No deadline here: a sender waits until all those before it were read.
+        let sending =
+            async move { caller.socket().write_all(body.as_bytes()).await.map(|()| caller) };
+        (served, chunks, tokio::spawn(sending))
     });
     let uploads: Vec<_> = uploads.collect();
     timed.pass(Duration::from_secs(20)).await;
