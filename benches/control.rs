@@ -168,14 +168,18 @@ async fn ask(
     }
 }
 
-#[expect(deprecated, reason = "ring is the only provider in the tree")]
 async fn connector(api: &Api) -> Fallible<TlsConnector> {
     let map = api.get("/api/v1/namespaces/nearside/configmaps/nearside-roots").await?;
     let mut roots = rustls::RootCertStore::empty();
     let pem = map["data"]["ca.crt"].as_str().unwrap_or_default();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
     Ok(Arc::new(
-        rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth(),
+        rustls::ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth(),
     )
     .into())
 }

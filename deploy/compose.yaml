@@ -1,5 +1,5 @@
 # Tempo, Prometheus and Grafana for one developer's machine. Nothing here has a login, so every
-# port is on loopback. See docs/monitoring.md.
+# port is on loopback. See docs/tempo.md.
 name: nearside
 
 services:
@@ -35,6 +35,7 @@ services:
     environment:
       GF_SERVER_HTTP_ADDR: 127.0.0.1
       GF_AUTH_ANONYMOUS_ENABLED: "true"
+      # A Viewer may not use Explore. Grafana logs that any other role is deprecated here.
       GF_AUTH_ANONYMOUS_ORG_ROLE: Admin
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/nearside.json

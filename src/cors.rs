@@ -76,7 +76,10 @@ impl CorsGrant {
                     (StatusCode::NO_CONTENT, self.headers);
                 Ok(response)
             }
-            Err(problem) => {
+            // An authorization server's refusal may have its own.
+            Err(problem)
+                if !problem.as_json().headers().contains_key(ACCESS_CONTROL_ALLOW_ORIGIN) =>
+            {
                 let lines = self.headers.iter();
                 let lines =
                     lines.filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));

@@ -21,6 +21,8 @@ mod admin;
 mod kube;
 
 mod allow;
+mod authorize;
+mod backends;
 mod batch;
 mod cache;
 mod caller;

@@ -3,20 +3,35 @@
 type Check = fn(&[u8]);
 
 /// Each has a fuzz target, and a directory in `fuzz/seeds`, of its name.
-pub const ALL: [(&str, Check); 13] = [
+pub const ALL: [(&str, Check); 28] = [
+    ("accept_language", crate::cache::accept_language),
     ("bulk_answer", crate::batch::properties::bulk_answer),
     ("cache_control", crate::http::properties::cache_control),
+    ("caller_headers", crate::caller::properties::caller_headers),
     ("config", crate::config::properties::config),
+    ("content_coding", crate::http::properties::content_coding),
     ("context_header", crate::context::properties::context_header),
+    ("context_origin", crate::context::properties::context_origin),
+    ("feed_message", crate::cache::changes::properties::feed_message),
     ("graphql_document", crate::reads::properties::graphql_document),
+    ("graphql_request", crate::http::properties::graphql_request),
+    ("grpc_batch", crate::batch::properties::grpc_batch),
     ("grpc_message", crate::reads::properties::grpc_message),
+    ("http1_framing", crate::http::server::properties::http1_framing),
+    ("http1_response", crate::upstream::properties::http1_response),
+    ("http2_frames", crate::net::http2_frames),
+    ("http2_probe", crate::upstream::http2_probe),
+    ("keys_and_variables", crate::config::properties::keys_and_variables),
+    ("link_frames", crate::net::link_frames),
+    ("manifest", crate::config::properties::manifest),
+    ("protocol_detection", crate::http::server::protocol_detection),
+    ("request_headers", crate::http::properties::request_headers),
+    ("request_target", crate::http::properties::request_target),
     ("route_pattern", crate::config::properties::route_pattern),
     ("socketio", crate::events::properties::socketio),
     ("sse", crate::events::properties::sse),
     ("trace_headers", crate::context::properties::trace_headers),
     ("websocket", crate::events::properties::websocket),
-    ("http1_framing", crate::http::server::properties::http1_framing),
-    ("http1_response", crate::upstream::properties::http1_response),
 ];
 
 #[cfg(test)]

@@ -39,6 +39,7 @@ class Wrk:
     connections: int
     path: str
     headers: dict[str, str]
+    script: Path = SCRIPT
 
     def run(self, ports: Sequence[int], seconds: int, *, statuses: bool = False) -> list[Load]:
         """Load all `ports` at the same time, with one wrk each."""
@@ -58,7 +59,7 @@ class Wrk:
             "--threads=1",
             f"--connections={self.connections}",
             f"--duration={seconds}s",
-            f"--script={SCRIPT}",
+            f"--script={self.script}",
             *(f"--header={name}: {value}" for name, value in self.headers.items()),
             f"http://{LOOPBACK}:{port}{self.path}",
             *(["statuses"] if statuses else []),

@@ -390,3 +390,13 @@ tests:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 60m
         exp_samples: [{ labels: '{alertname="NearsideControlPlaneDown"}', value: 1 }]
+
+  - name: one authorization server fails, and another only refuses
+    interval: 1m
+    input_series:
+      - { series: 'nearside_authorize_checks_total{instance="a", rule="waf", result="failed"}', values: 0+1x30 }
+      - { series: 'nearside_authorize_checks_total{instance="a", rule="auth", result="denied"}', values: 0+9x30 }
+    promql_expr_test:
+      - expr: count by (alertname, rule) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{ labels: '{alertname="NearsideAuthorizerFailing", rule="waf"}', value: 1 }]

@@ -31,6 +31,9 @@ pub struct Figures {
     #[serde(default)]
     pub health: SidecarHealth,
     pub routes: Vec<RouteFigures>,
+    /// Each has its name for a route. Its requests are the tries that were sent to it.
+    #[serde(default)]
+    pub backends: Vec<RouteFigures>,
     pub rules: Vec<RuleFigures>,
     pub most_limited: Vec<Offender>,
     /// Limited callers that are not among those.
@@ -104,12 +107,12 @@ pub struct RuleFigures {
 impl Figures {
     /// For beside a report, which has the counts.
     pub fn without_counts(&self) -> Self {
-        Self { routes: Vec::new(), rules: Vec::new(), ..self.clone() }
+        Self { routes: Vec::new(), backends: Vec::new(), rules: Vec::new(), ..self.clone() }
     }
 
     pub fn of_metrics(page: &str) -> Self {
-        let (mut routes, mut rules, mut health) =
-            (BTreeMap::new(), Vec::new(), SidecarHealth::default());
+        let (mut routes, mut backends) = (BTreeMap::new(), BTreeMap::new());
+        let (mut rules, mut health) = (Vec::new(), SidecarHealth::default());
         for (name, labels, value) in page.lines().filter_map(sample) {
             let label = |name| labels.get(name).map_or("", String::as_str);
             let mut rule = |kind: &str, name: &str, is_observed| {
@@ -128,35 +131,37 @@ impl Figures {
                 "limit_refusals_total" => rule("limit", label("limit"), false),
                 "allow_refusals_total" => rule("allow", label("policy"), false),
                 "deny_refusals_total" => rule("deny", label("rule"), false),
+                "authorize_refusals_total" => rule("authorize", label("rule"), false),
                 "shed_refusals_total" => rule("shed", "", false),
                 "observed_refusals_total" => rule(label("kind"), label("rule"), true),
+                _ if let Some(name) = name.strip_prefix("backend_") => {
+                    RouteFigures::among(&mut backends, (false, label("service"), label("backend")))
+                        .add(name, &label, value);
+                }
                 _ if name.starts_with("request")
                     || matches!(name, "failures_total" | "errors_total")
                     || name.contains("calls_") && !name.starts_with("batch") =>
                 {
-                    let (is_inbound, service, route) =
-                        (label("direction") == "inbound", label("service"), label("route"));
-                    let new = || RouteFigures {
-                        is_inbound,
-                        service: service.into(),
-                        route: route.into(),
-                        ..RouteFigures::default()
-                    };
-                    routes
-                        .entry((!is_inbound, service.to_owned(), route.to_owned()))
-                        .or_insert_with(new)
-                        .add(name, &label, value);
+                    let key = (label("direction") == "inbound", label("service"), label("route"));
+                    RouteFigures::among(&mut routes, key).add(name, &label, value);
                 }
                 _ => {}
             }
         }
-        Self { routes: routes.into_values().collect(), rules, health, ..Self::default() }
+        let [routes, backends] = [routes, backends].map(|all| all.into_values().collect());
+        Self { health, routes, backends, rules, ..Self::default() }
     }
 }
 
 impl LinkSecurity {
     /// `None` for a headless Service, where it depends on the pod that is called.
     pub fn of(service: &config::Service) -> Option<Self> {
+        if service.backends.is_some() {
+            return service
+                .active_backends()
+                .filter_map(|(_, own)| Self::of(&own))
+                .reduce(Self::with);
+        }
         let has_unmeshed = service.discovered.as_ref().is_some_and(|own| !own.unmeshed.is_empty());
         Some(match (&service.identity, &service.tls) {
             _ if service.discovered.is_some()
@@ -190,6 +195,15 @@ impl RuleFigures {
 }
 
 impl RouteFigures {
+    fn among<'a>(
+        all: &'a mut BTreeMap<(bool, String, String), Self>,
+        (is_inbound, service, route): (bool, &str, &str),
+    ) -> &'a mut Self {
+        let new =
+            || Self { is_inbound, service: service.into(), route: route.into(), ..Self::default() };
+        all.entry((!is_inbound, service.to_owned(), route.to_owned())).or_insert_with(new)
+    }
+
     pub fn key(&self) -> (bool, &str, &str) {
         (self.is_inbound, &self.service, &self.route)
     }

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use tokio::time::Instant;
 
-use super::figures::Figures;
+use super::figures::{Figures, RouteFigures};
 use crate::config::{Config, Mode};
 
 pub struct CountingPeriod {
@@ -50,25 +50,26 @@ impl CountingPeriod {
     }
 
     pub fn of(&mut self, counts: Figures) -> Figures {
-        let mut current: HashMap<_, _> =
-            counts.routes.iter().map(|own| (own.key(), (own, None))).collect();
-        // A series that has gone, and come back, counts from zero.
-        self.baseline.routes.retain(|old| {
-            current.get(&old.key()).is_some_and(|(own, _)| own.requests >= old.requests)
-        });
-        for old in &self.baseline.routes {
-            current.entry(old.key()).and_modify(|(_, before)| *before = Some(old));
-        }
-        let routes = counts.routes.iter().map(|own| own.since(current[&own.key()].1)).collect();
+        let routes = since(&counts.routes, &mut self.baseline.routes);
+        let backends = since(&counts.backends, &mut self.baseline.backends);
         let rules = counts.rules.iter().map(|own| own.since(&self.baseline.rules)).collect();
         Figures {
             period: self.id.clone(),
             seconds: self.began.elapsed().as_secs_f64(),
             routes,
+            backends,
             rules,
             ..counts
         }
     }
+}
+
+fn since(counts: &[RouteFigures], baseline: &mut Vec<RouteFigures>) -> Vec<RouteFigures> {
+    let current: HashMap<_, _> = counts.iter().map(|own| (own.key(), own.requests)).collect();
+    // A series that has gone, and come back, counts from zero.
+    baseline.retain(|old| current.get(&old.key()).is_some_and(|own| *own >= old.requests));
+    let before: HashMap<_, _> = baseline.iter().map(|old| (old.key(), old)).collect();
+    counts.iter().map(|own| own.since(before.get(&own.key()).copied())).collect()
 }
 
 fn modes_of(config: &Config) -> HashMap<u64, Mode> {

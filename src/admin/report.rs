@@ -22,7 +22,22 @@ pub struct Report {
     /// Each sidecar name's requests, and its calls to each service.
     pub services: Vec<TrafficRow>,
     pub routes: Vec<TrafficRow>,
+    pub backends: Vec<BackendRow>,
     pub rules: Vec<RuleRow>,
+}
+
+/// All callers' tries at one backend.
+#[derive(Serialize)]
+pub struct BackendRow {
+    pub service: String,
+    pub backend: String,
+    #[serde(flatten)]
+    pub traffic: TrafficFigures,
+    /// Of its service's calls lately, the saved ones too. Absent while there are none.
+    pub share: Option<f64>,
+    /// Of its tries, lately and in all.
+    pub failing_share: Option<f64>,
+    pub failed_share: Option<f64>,
 }
 
 #[derive(Clone, Serialize)]
@@ -137,9 +152,44 @@ impl Report {
         report.outbound.finish();
         (report.services, report.routes) =
             (ranked(services.into_values()), ranked(routes.into_values()));
+        report.backends = BackendRow::all_of(samples);
         report.rules = rules.into_values().collect();
         report.rules.sort_by_key(|rule| Reverse(rule.in_all));
         report
+    }
+}
+
+impl BackendRow {
+    /// By name, so that a service's backends stand together.
+    fn all_of(samples: &[FigureSample<'_>]) -> Vec<Self> {
+        let mut all = BTreeMap::<_, TrafficFigures>::new();
+        for sample in samples {
+            for own in &sample.now.backends {
+                let recent = sample.earlier().map(|(before, seconds)| {
+                    (own.since(before.backends.iter().find(|old| old.key() == own.key())), seconds)
+                });
+                all.entry((&own.service, &own.route)).or_default().add(own, recent.as_ref());
+            }
+        }
+        let asked = |own: &TrafficFigures| own.per_second.as_ref().map_or(0.0, |own| own.asked);
+        let mut totals = HashMap::<_, f64>::new();
+        for ((service, _), own) in &all {
+            *totals.entry(*service).or_default() += asked(own);
+        }
+        let part = |part: f64, whole: f64| (whole > 0.0).then(|| (part / whole).min(1.0));
+        let failed = |own: &TrafficWindow| part(own.failed, own.requests);
+        let row = |((service, backend), mut traffic): ((&String, &String), TrafficFigures)| {
+            traffic.finish();
+            Self {
+                service: service.clone(),
+                backend: backend.clone(),
+                share: part(asked(&traffic), totals[service]),
+                failing_share: traffic.per_second.as_ref().and_then(failed),
+                failed_share: failed(&traffic.in_all),
+                traffic,
+            }
+        };
+        all.into_iter().map(row).collect()
     }
 }
 

@@ -36,13 +36,18 @@ pub struct TopView<'a> {
 impl TopView<'_> {
     /// Enough for every route.
     pub fn height(&self) -> u16 {
-        let [above, reasons, rules] = self.fixed_lines();
-        u16::try_from(above + self.report.routes.len() + 2 + reasons + rules).unwrap_or(u16::MAX)
+        let fixed: usize = self.fixed_lines().iter().sum();
+        u16::try_from(fixed + self.report.routes.len() + 2).unwrap_or(u16::MAX)
     }
 
-    fn fixed_lines(&self) -> [usize; 3] {
+    fn fixed_lines(&self) -> [usize; 4] {
         let lower = |rows: usize| if rows == 0 { 0 } else { rows.min(MAX_LOWER_ROWS + 1) + 2 };
-        [self.heading().len(), lower(self.reasons().len()), lower(self.report.rules.len())]
+        [
+            self.heading().len(),
+            lower(self.report.backends.len()),
+            lower(self.reasons().len()),
+            lower(self.report.rules.len()),
+        ]
     }
 
     fn has_several(&self) -> bool {
@@ -62,6 +67,8 @@ impl TopView<'_> {
         let mut first = Line::from(plain(&format!("nearside {name} ")).bold());
         first.extend(states.into_iter().map(|(word, colour)| format!(" {word}").fg(colour)));
         first.push_span(format!("   calls a second: {asked} asked, {sent} sent"));
+        let saved = self.report.outbound.in_all.saved_share;
+        first.extend(saved.map(|_| format!("   {} saved in all", percent(saved, 0)).green()));
         let of_sidecars =
             self.sidecars.iter().flat_map(|own| own.reload_error.iter().chain(&own.notice));
         let troubles =
@@ -112,6 +119,41 @@ impl TopView<'_> {
         let rows = self.report.routes.iter().skip(self.first_row).map(row).collect();
         Table::new(cut(rows, room.saturating_sub(2), more_rows), widths)
             .header(Row::new(header).style(Style::new().reversed()))
+    }
+
+    /// Those that are failing come first, with their service's other backends.
+    fn backends(&self) -> Table<'_> {
+        let all = &self.report.backends;
+        let is_failing =
+            |service| all.iter().any(|own| own.service == service && own.failing_share > Some(0.0));
+        let mut rows: Vec<_> = all.iter().collect();
+        rows.sort_by_cached_key(|own| !is_failing(own.service.clone()));
+        let rows = rows.into_iter().map(|own| {
+            let recent = own.traffic.per_second.as_ref();
+            let failed = |share| {
+                right(percent(share, 1)).fg(if share > Some(0.0) {
+                    Color::Red
+                } else {
+                    Color::Reset
+                })
+            };
+            Row::new([
+                plain(&own.service).into(),
+                plain(&own.backend).into(),
+                right(percent(own.share, 0)),
+                right(amount(recent.map(|own| own.requests))),
+                right(latency(recent.and_then(|own| own.p50))),
+                right(latency(recent.and_then(|own| own.p99))),
+                failed(own.failing_share),
+                failed(own.failed_share),
+            ])
+        });
+        let numbers =
+            ["SHARE", "SENT/S", "P50", "P99", "ERRORS", "IN ALL"].map(|name| right(name.into()));
+        let header = Row::new(["SERVICE".into(), "BACKEND".into()].into_iter().chain(numbers));
+        let widths = [Constraint::Fill(1); 2].into_iter().chain([Constraint::Length(6); 6]);
+        Table::new(cut(rows.collect(), MAX_LOWER_ROWS, more_rows), widths)
+            .header(header.style(Style::new().reversed()).top_margin(1))
     }
 
     fn reasons(&self) -> Vec<Row<'_>> {
@@ -172,13 +214,19 @@ impl TopView<'_> {
 
 impl Widget for &TopView<'_> {
     fn render(self, area: Rect, buffer: &mut Buffer) {
-        let [above, for_reasons, for_rules] = self
+        let [above, for_backends, for_reasons, for_rules] = self
             .fixed_lines()
             .map(|count| Constraint::Length(count.try_into().unwrap_or_default()));
-        let [heading, routes, reasons, rules] =
-            area.layout(&Layout::vertical([above, Constraint::Fill(1), for_reasons, for_rules]));
+        let [heading, routes, backends, reasons, rules] = area.layout(&Layout::vertical([
+            above,
+            Constraint::Fill(1),
+            for_backends,
+            for_reasons,
+            for_rules,
+        ]));
         Text::from(self.heading()).render(heading, buffer);
         self.routes(routes.height.into()).render(routes, buffer);
+        self.backends().render(backends, buffer);
         lower_table(self.reasons(), ["WHY NOT SAVED", "CALLS/S", "IN ALL", "TO"])
             .render(reasons, buffer);
         lower_table(self.rules(), ["RULE", "REFUSED/S", "IN ALL", "MOST LIMITED"])

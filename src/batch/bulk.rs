@@ -17,7 +17,7 @@ use crate::http::grpc::{Code, ENCODING, GrpcMessage};
 use crate::http::reuse::Unshareable;
 use crate::http::{
     Body, Dialect, Key, Outcome, Problem, Request, Response, ResponseClass, ReturnedReads, Stage,
-    StoredResponse, Variant, fields, folded,
+    StoredResponse, Variant, backend_vary, fields, folded,
 };
 use crate::telemetry::request::trace_bulk_call;
 
@@ -71,6 +71,11 @@ pub async fn call(
         ResponseClass::ServerError => plan.protobuf.is_none(),
         class => class.is_failure(),
     };
+    // An error goes to all lookups, whatever their headers.
+    let is_split = is_overloaded && backend_vary::header_names(response.headers()).next().is_some();
+    if is_split || !backend_vary::fits_audience(key, response.headers()) {
+        return BatchOutcome::Unusable;
+    }
     if is_overloaded {
         fields::remove_where(response.headers_mut(), |name| name == SET_COOKIE);
     } else if status != StatusCode::OK || response.extensions().get::<Unshareable>().is_some() {
@@ -183,6 +188,8 @@ impl BulkAnswer {
         if let Some(returned) = self.head.extensions.get::<ReturnedReads>() {
             response.extensions_mut().insert(returned.clone());
         }
+        let vary = fields::members(&self.head.headers, &backend_vary::NEARSIDE_VARY);
+        vary.collect::<backend_vary::BackendVary>().add_to(response.headers_mut());
         response
     }
 }

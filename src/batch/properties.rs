@@ -1,5 +1,7 @@
 //! What must hold of any bulk answer.
 
+use super::grpc;
+use crate::config::BatchProtobuf;
 use bytes::Bytes;
 use serde_json::Value;
 
@@ -35,5 +37,21 @@ pub fn bulk_answer(input: &[u8]) {
                 Item::Doubtful => {}
             }
         }
+    }
+}
+
+/// A lookup's id comes back from a bulk request as it was, and gets only an item that has it.
+pub fn grpc_batch(input: &[u8]) {
+    let numbers = BatchProtobuf { id: 1, ids: 1, items: 1, item_id: 1, wrap: None };
+    if let Some(id) = grpc::id_of(numbers, input) {
+        let bulk = grpc::bulk_body(numbers, std::slice::from_ref(&id)).unwrap_or_default();
+        assert_eq!(grpc::id_of(numbers, &bulk[5..]), Some(id));
+    }
+    let lookup = b"\x0a\x01a";
+    let asked = [grpc::id_of(numbers, lookup).unwrap_or_default()];
+    if let Some(items) = grpc::items(numbers, &Bytes::copy_from_slice(input), &asked)
+        && let Item::Found(item) = items.get(&asked[0])
+    {
+        assert!(prost::Message::decode(&item[..]).ok().is_none_or(|id: String| id == "a"));
     }
 }

@@ -10,6 +10,7 @@ use http::header::{
 use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::request::CacheRequest;
+use crate::http::backend_vary::NEARSIDE_VARY;
 use crate::http::{Body, Response, StoredResponse, fields};
 
 pub fn from(
@@ -27,10 +28,11 @@ pub fn from(
         *response.status_mut() = StatusCode::NOT_MODIFIED;
         *response.body_mut() = Body::Empty;
         fields::remove_where(response.headers_mut(), |name| {
-            !matches!(
-                *name,
-                CACHE_CONTROL | CONTENT_LOCATION | DATE | ETAG | EXPIRES | LAST_MODIFIED | VARY
-            )
+            name != NEARSIDE_VARY
+                && !matches!(
+                    *name,
+                    CACHE_CONTROL | CONTENT_LOCATION | DATE | ETAG | EXPIRES | LAST_MODIFIED | VARY
+                )
         });
     } else if cache_request.has_range
         && stored.status == StatusCode::OK
@@ -59,10 +61,12 @@ fn is_unchanged(stored: &HeaderMap, request: &HeaderMap) -> bool {
         return fields::members(request, &IF_NONE_MATCH)
             .any(|tag| tag == b"*" || Some(opaque(tag)) == current);
     }
-    let modified = fields::date(stored, &LAST_MODIFIED).or_else(|| fields::date(stored, &DATE));
-    fields::date(request, &IF_MODIFIED_SINCE)
-        .zip(modified)
-        .is_some_and(|(since, modified)| modified <= since)
+    let Some(since) = fields::date(request, &IF_MODIFIED_SINCE) else { return false };
+    match fields::date(stored, &LAST_MODIFIED) {
+        Some(modified) => modified <= since,
+        // Two versions can be sent within one second.
+        None => fields::date(stored, &DATE).is_some_and(|sent| sent < since),
+    }
 }
 
 fn opaque(tag: &[u8]) -> &[u8] {

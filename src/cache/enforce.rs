@@ -15,7 +15,7 @@ use super::rules::{is_outage, supersedes};
 use super::status::{CacheStatus, Forward};
 use super::store::Found;
 use super::verify;
-use crate::http::{Outcome, Problem, Remedy, Response, Stage, fields, loops};
+use crate::http::{Outcome, Problem, Remedy, Response, Stage, StoredResponse, fields, loops};
 
 impl CacheLookup {
     pub async fn enforce(mut self, mut decision: CacheDecision, next: impl Stage) -> Outcome {
@@ -117,10 +117,30 @@ impl CacheLookup {
         None
     }
 
+    /// A HEAD or a range can show that the whole answer has a newer version (RFC 9111 section 4.3.5).
+    fn retire_older_whole(&mut self, response: &mut Response, now: Instant) {
+        let is_partial = self.cache_request.has_range || self.request.method() == Method::HEAD;
+        if !is_partial || !response.status().is_success() {
+            return;
+        }
+        StoredResponse::unpack(response);
+        let own = std::mem::replace(&mut self.key, self.whole);
+        if let (_, Found::Entry(entry)) = self.find(now)
+            && entry.source.asked < self.began
+            && super::revalidate::is_other_version(&entry.stored, response.headers())
+        {
+            entry.retire();
+        }
+        self.key = own;
+    }
+
     /// Lets a stale answer cover a failure, if there still is one: a write may have come meanwhile.
     /// And lets a refusal of a HEAD or a range evict the whole answer.
-    fn conclude(mut self, status: &CacheStatus, outcome: Outcome) -> Outcome {
+    fn conclude(mut self, status: &CacheStatus, mut outcome: Outcome) -> Outcome {
         let now = Instant::now();
+        if let Ok(response) = &mut outcome {
+            self.retire_older_whole(response, now);
+        }
         let code = outcome.as_ref().map_or_else(Problem::status, http::Response::status);
         let is_refusal = outcome.is_ok() && code.is_client_error() && supersedes(code);
         if !(is_outage(code) || is_refusal) {

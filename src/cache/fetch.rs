@@ -22,8 +22,8 @@ use super::store::Found;
 use super::{CachePolicy, revalidate};
 use crate::http::reuse::Unshareable;
 use crate::http::{
-    Body, BodyError, Content, Digest, Key, Problem, Reason, Request, Response, Stage, fields,
-    timeouts,
+    Body, BodyError, Content, Digest, Key, Problem, Reason, Request, Response, Stage, backend_vary,
+    fields, timeouts,
 };
 use crate::memory::{self, HeldBytes, OptionalWork};
 
@@ -106,7 +106,13 @@ impl Fetch {
         };
         if let Some(stored) = to_validate.filter(|_| response.status() == StatusCode::NOT_MODIFIED)
         {
+            let is_other = revalidate::is_other_version(&stored, response.headers());
             response = revalidate::renewed(&stored, response.headers());
+            // RFC 9111 section 4.3.4. The origin has still said that this request may have the old body.
+            if let (true, Found::Entry(entry)) = (is_other, &self.found) {
+                entry.retire();
+                response.extensions_mut().insert(Unshareable(Reason::Response));
+            }
             caller.fetched.was_validated = true;
         }
 
@@ -146,7 +152,10 @@ impl Fetch {
         }
         let is_too_large = body.size_hint().lower() > self.policy.cache.max_entry as u64;
         let marked = head.extensions.get::<Unshareable>().map(|mark| mark.0.clone());
-        let obstacle = marked.or(is_too_large.then_some(Reason::TooLarge));
+        let is_split = !backend_vary::fits_audience(key, &head.headers);
+        let obstacle = marked
+            .or(is_too_large.then_some(Reason::TooLarge))
+            .or(is_split.then_some(Reason::SplitBelow));
         let reuse = exchange.reuse(&self.policy.config).filter(|_| obstacle.is_none());
         if reuse.is_none() {
             self.give_up_sharing(status, obstacle.unwrap_or(Reason::Response));

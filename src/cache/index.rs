@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::purge::{Selection, Targets};
+use crate::http::target::canonical;
 use crate::http::{Change, Digest, ServiceRead, Subject};
 use crate::route::Extent;
 
@@ -89,7 +90,7 @@ impl EntryIndex {
         target: &str,
         may_outlast_writes: bool,
     ) -> EntryTicket {
-        let (service, target) = (self.key(service), Arc::<str>::from(target));
+        let (service, target) = (self.key(service), Arc::<str>::from(canonical(target)));
         let mut rows = self.rows.lock();
         rows.tickets_given += 1;
         let validity = Arc::new(Validity {
@@ -112,10 +113,11 @@ impl EntryIndex {
         let ranges: SmallVec<[_; 3]> = match extent {
             Extent::Tree(root) if root.is_empty() => [starting(service, "")].into_iter().collect(),
             Extent::Path(path) | Extent::Tree(path) => {
+                let path = canonical(path);
                 let below = matches!(extent, Extent::Tree(_)).then(|| format!("{path}/"));
                 let prefixes = below.into_iter().chain([format!("{path}?")]);
                 let longer = prefixes.map(|prefix| starting(service, &prefix));
-                longer.chain([exactly(service, path)]).collect()
+                longer.chain([exactly(service, &path)]).collect()
             }
         };
         let spared = spared.map(|ticket| ticket.validity.id);
@@ -133,9 +135,9 @@ impl EntryIndex {
     /// Outdates what is selected, and gives it.
     pub fn purge(&self, selection: &Selection, now: Instant) -> Vec<Arc<Validity>> {
         let service = selection.service.as_deref().map(|name| self.key(name));
+        let targets = selection.targets.canonical();
         let is_selected = |validity: &mut Arc<Validity>| {
-            service.is_none_or(|own| own == validity.service)
-                && selection.targets.include(&validity.target)
+            service.is_none_or(|own| own == validity.service) && targets.include(&validity.target)
         };
         let rows = &mut *self.rows.lock();
         let mut found = Vec::new();
@@ -146,7 +148,7 @@ impl EntryIndex {
             let tagged = rows.by_subject.extract_if(range, |_, own| is_selected(own));
             found.extend(tagged.map(|(_, validity)| validity));
         } else {
-            let range = match (service, &selection.targets) {
+            let range = match (service, &targets) {
                 (None, _) => every_target(),
                 (Some(service), Targets::All) => starting(service, ""),
                 (Some(service), Targets::Exactly(target)) => exactly(service, target),

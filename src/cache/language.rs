@@ -1,15 +1,22 @@
 //! An answer in German serves every request whose one first choice is German, whatever its others.
 
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+
 use http::HeaderMap;
 use http::header::{ACCEPT_LANGUAGE, CONTENT_LANGUAGE};
 
 use crate::http::{StoredResponse, fields};
 
-/// The request as it would be if it accepted only the language that the response is in.
+/// The request as it would be if it accepted only the response's language, if that is a first choice.
 pub fn narrowed_to_answer(request: &HeaderMap, answer: &StoredResponse) -> Option<HeaderMap> {
     let response = answer.headers();
     let mut languages = fields::members(&response, &CONTENT_LANGUAGE);
-    accepting_only(languages.next().filter(|_| languages.next().is_none())?, request)
+    let language = languages.next().filter(|_| languages.next().is_none())?;
+    // A stand-in for another language may still have that one's numbers and currency.
+    let choices: Vec<_> = fields::members(request, &ACCEPT_LANGUAGE).filter_map(weighted).collect();
+    let own = choices.iter().find(|own| own.0.as_bytes().eq_ignore_ascii_case(language))?;
+    accepting_only(language, request).filter(|_| choices.iter().all(|other| other.1 <= own.1))
 }
 
 /// The request as it would be if it accepted only its first choice. A tie has none: servers
@@ -36,7 +43,8 @@ fn weighted(member: &[u8]) -> Option<(&str, f32)> {
     match str::from_utf8(member).ok()?.split_once(';') {
         None => Some((str::from_utf8(member).ok()?, 1.0)),
         Some((language, weight)) => {
-            Some((language.trim(), weight.trim().strip_prefix("q=")?.parse().ok()?))
+            let weight = weight.trim().strip_prefix("q=")?.parse().ok()?;
+            (0.0..=1.0).contains(&weight).then_some((language.trim(), weight))
         }
     }
 }

@@ -162,7 +162,7 @@ pub fn explain(request: &Request) -> Option<StageVerdict> {
 impl CacheLookup {
     #[inline]
     fn new(policy: Arc<CachePolicy>, request: Request, cache_request: CacheRequest) -> Self {
-        let (key, began) = (policy.own(request.key()), request.now());
+        let (key, began) = (policy.key_of(&request), request.now());
         Self { policy, request, began, cache_request, key, whole: key, vary: None, waits: 0 }
     }
 

@@ -25,6 +25,8 @@ mod store;
 mod tests;
 mod verify;
 
+#[cfg(any(test, fuzzing))]
+pub use self::language::properties::accept_language;
 use std::sync::Arc;
 
 use tokio::sync::Semaphore;

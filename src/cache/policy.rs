@@ -148,8 +148,10 @@ impl CachePolicy {
         self.calls.cache_counts(&CacheStatus::RESULTS)
     }
 
-    pub(super) fn own(&self, key: Key) -> Key {
-        Key { digest: key.digest.and(self.salt), ..key }
+    pub(super) fn key_of(&self, request: &Request) -> Key {
+        let (key, backend) = (request.key(), request.destination().backend());
+        let salt = backend.map_or(self.salt, |own| self.salt.and(own.salt));
+        Key { digest: key.digest.and(salt), ..key }
     }
 
     pub(super) fn source(&self, uri: &Uri) -> EntrySource {

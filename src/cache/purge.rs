@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::Cache;
 use super::history::AnswerFate;
+use crate::http::target::canonical;
 use crate::http::{Change, Reason, Subject};
 use crate::route::Extent;
 
@@ -78,6 +79,14 @@ impl Selection {
 }
 
 impl Targets {
+    pub(super) fn canonical(&self) -> Self {
+        match self {
+            Self::All => Self::All,
+            Self::Exactly(own) => Self::Exactly(canonical(own).into()),
+            Self::StartingWith(own) => Self::StartingWith(canonical(own).into()),
+        }
+    }
+
     pub(super) fn include(&self, target: &str) -> bool {
         match self {
             Self::All => true,

@@ -48,7 +48,7 @@ impl CacheRequest {
                 _ => {}
             }
         }
-        if cache_request.says(|said| said.no_store) {
+        if cache_request.says(|said| said.no_store && !said.only_if_cached) {
             return Err(Forward::ON_REQUEST);
         }
         Ok(cache_request)

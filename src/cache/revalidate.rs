@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use http::HeaderMap;
 use http::header::{
     CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, DATE, ETAG, IF_MODIFIED_SINCE, IF_NONE_MATCH,
     LAST_MODIFIED, TRANSFER_ENCODING,
 };
+use http::{HeaderMap, HeaderValue};
 
 use crate::http::{Response, StoredResponse, fields};
 
@@ -19,6 +19,13 @@ pub fn replace_conditions(request: &mut HeaderMap, stored: Option<&StoredRespons
     } else if let Some(date) = stored.get(LAST_MODIFIED) {
         request.insert(IF_MODIFIED_SINCE, date.clone());
     }
+}
+
+/// Whether the two have strong tags that differ. Then one must not renew or outlive the other.
+pub fn is_other_version(stored: &StoredResponse, answer: &HeaderMap) -> bool {
+    let is_strong = |tag: &&HeaderValue| tag.as_bytes().starts_with(b"\"");
+    let Some(new) = answer.get(ETAG).filter(is_strong) else { return false };
+    stored.headers().get(ETAG).filter(is_strong).is_some_and(|old| old != new)
 }
 
 /// The response that the origin would have sent in full (RFC 9111 section 3.2).

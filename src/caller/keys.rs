@@ -136,5 +136,6 @@ async fn fetch(url: &Url, connector: &RemoteConnector) -> Result<SigningKeys, Bo
     if !answer.status().is_success() {
         return Err(format!("the server answered {}", answer.status()).into());
     }
-    Ok(Jwks::keys_in(answer.body()).map_err(|fault| fault.cause)?)
+    // A set with no usable key is how an issuer withdraws its last one.
+    Ok(Jwks::read(answer.body()).map_err(|fault| fault.cause)?)
 }

@@ -3,23 +3,23 @@
 mod forwarded;
 mod keys;
 pub mod peer;
-mod signature;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod source;
 mod token;
 mod untrusted;
 
 use std::sync::Arc;
 
-use http::header::TRANSFER_ENCODING;
-use http::{HeaderName, Version};
-use http_body_util::BodyExt;
+use http::HeaderName;
 use tower::service_fn;
 
 use self::source::Disagreement;
 use self::token::JwtVerifier;
 use self::untrusted::UntrustedHeaders;
 use crate::config::{self, Mode, Source};
-use crate::http::{Body, Caller, Direction, Outcome, Problem, Request, Stage, fields};
+use crate::http::forgery::{look_alike, remove_trailers};
+use crate::http::{Caller, Direction, Outcome, Problem, Request, Stage, fields};
 use crate::route::Peers;
 
 pub struct CallerResolver {
@@ -130,32 +130,4 @@ impl CallerResolver {
             has_customers: !self.config.customer.is_empty(),
         })
     }
-}
-
-/// Some servers merge trailers into the headers.
-fn remove_trailers(
-    request: &mut Request,
-    is_unwanted: impl Fn(&HeaderName) -> bool + Unpin + 'static,
-) {
-    if request.body().is_empty()
-        || !(request.headers().contains_key(TRANSFER_ENCODING)
-            || request.version() == Version::HTTP_2)
-    {
-        return;
-    }
-    let body = std::mem::take(request.body_mut()).map_frame(move |mut frame| {
-        frame
-            .trailers_mut()
-            .into_iter()
-            .for_each(|trailers| fields::remove_where(trailers, &is_unwanted));
-        frame
-    });
-    *request.body_mut() = Body::wrap(body);
-}
-
-/// CGI, WSGI and PHP give `x_user_id` and `x.user.id` the same name as `x-user-id`.
-fn look_alike(a: &HeaderName, b: &HeaderName) -> bool {
-    let fold = |byte: u8| if matches!(byte, b'_' | b'.') { b'-' } else { byte };
-    a.as_str().len() == b.as_str().len()
-        && a.as_str().bytes().map(fold).eq(b.as_str().bytes().map(fold))
 }

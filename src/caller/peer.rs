@@ -3,9 +3,10 @@
 use http::HeaderName;
 use tower::service_fn;
 
-use super::{forwarded, look_alike, remove_trailers};
+use super::forwarded;
 use crate::config::Config;
 use crate::http::fields::{self, NEARSIDE_PEER};
+use crate::http::forgery::{look_alike, remove_trailers};
 use crate::http::{Outcome, Request, Stage};
 use crate::route::{Peer, Peers};
 

@@ -11,7 +11,6 @@ use jsonwebtoken::{DecodingKey, Header, Validation};
 use serde_json::Value;
 
 use super::keys::{IssuerKeys, KeySet};
-use super::signature;
 use super::source::{self, Disagreement};
 use crate::config::{self, FieldName, Jwt, Source};
 use crate::http::Direction;
@@ -71,7 +70,6 @@ token_errors! {
 
 impl JwtVerifier {
     pub fn new(jwt: &Jwt, caller: &config::Caller, previous: Option<&Self>) -> Self {
-        signature::install();
         let same_keys = previous.filter(|old| {
             let key_source = |jwt: &Jwt| (jwt.jwks.clone(), jwt.ca.clone(), jwt.refresh);
             key_source(&old.config) == key_source(jwt)
@@ -149,8 +147,10 @@ impl JwtVerifier {
     fn find(&self, request: &Request) -> Option<Result<HeaderValue, Disagreement>> {
         let mut values =
             self.sources.iter().filter_map(|from| source::stated(from, request).transpose());
-        values
-            .find(|value| !value.as_ref().is_ok_and(|value| without_scheme(value).contains(&b' ')))
+        let is_other_scheme = |value: &HeaderValue| {
+            without_scheme(value).len() == value.len() && value.as_bytes().contains(&b' ')
+        };
+        values.find(|value| !value.as_ref().is_ok_and(is_other_scheme))
     }
 
     fn judge(&self, value: &HeaderValue) -> Result<Arc<Claims>, TokenError> {

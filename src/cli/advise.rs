@@ -15,6 +15,7 @@ use crate::net;
   nearside advise > advice.yaml     # from the sidecar on this host
   nearside advise --read-only '*/Get*' --read-only '*/List*'
   nearside advise --descriptors shop.binpb
+  nearside advise -n shop --until-changed users --until-changed orders
   nearside advise --admin 127.0.0.1:7001 --admin 127.0.0.1:7002")]
 pub struct AdviseCommand {
     /// A pod, or a workload such as deploy/NAME
@@ -28,6 +29,9 @@ pub struct AdviseCommand {
     /// Confirm that GraphQL answers may be shared although they say `Cache-Control: no-store`
     #[arg(long)]
     ignore_no_store: bool,
+    /// Confirm that this service's data changes only through the mesh. `*` is any text
+    #[arg(long, value_name = "SERVICE")]
+    until_changed: Vec<String>,
     /// Print Kubernetes policies, as it does for pods in any case
     #[arg(long)]
     kubernetes: bool,
@@ -43,6 +47,7 @@ impl AdviseCommand {
             read_only: self.read_only,
             descriptors: Descriptors::read(&self.descriptors)?,
             ignores_no_store: self.ignore_no_store,
+            until_changed: self.until_changed,
         };
         let scope = self.sidecars.or_local(self.target)?;
         net::runtime()?.block_on(async {

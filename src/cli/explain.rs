@@ -124,9 +124,9 @@ impl ExplainCommand {
 fn worded(sidecar: &str, replicas: usize, own: &Explanation) -> Result<String, std::fmt::Error> {
     let one_of =
         if replicas > 1 { format!(", the first of {replicas} pods") } else { String::new() };
+    let name = if own.name.is_empty() { "unnamed".to_owned() } else { format!("`{}`", own.name) };
     let mut text = format!(
-        "{sidecar}{one_of}: `{}`, in mode {}\n",
-        own.name,
+        "{sidecar}{one_of}: {name}, in mode {}\n",
         json!(own.mode).as_str().unwrap_or_default()
     );
     if let Some(call) = &own.call {

@@ -17,11 +17,14 @@ use super::scalar::written_as_text;
 
 const MAX_BYTES: u64 = 2 << 20;
 
-#[expect(deprecated, reason = "it lacks post-quantum key exchange, but builds in seconds")]
 pub fn provider() -> Arc<CryptoProvider> {
-    static RING: LazyLock<Arc<CryptoProvider>> =
-        LazyLock::new(|| rustls::crypto::ring::default_provider().into());
-    Arc::clone(&RING)
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
+        // Its first use gathers entropy for tens of milliseconds, which no handshake should wait for.
+        let _ = provider.secure_random.fill(&mut [0]);
+        provider.into()
+    });
+    Arc::clone(&PROVIDER)
 }
 
 /// Only its path is ever shown.

@@ -23,6 +23,8 @@ pub enum Jwks {
 
 written_as_text!(Jwks, { "type": "string", "examples": ["https://id.example/jwks.json", "jwks.json"] });
 
+const HINT: &str = r#"it takes JSON like `{"keys": [{"kty": "RSA", ...}]}`"#;
+
 /// What a JWK Set holds.
 pub struct SigningKeys {
     pub usable: Vec<Jwk>,
@@ -31,15 +33,27 @@ pub struct SigningKeys {
 }
 
 impl Jwks {
-    /// Keys that are meant for something else are ignored, as the RFC asks.
+    /// For a file, where a set with no usable key can only be a mistake.
     pub fn keys_in(json: &[u8]) -> Result<SigningKeys, Fault> {
+        let keys = Self::read(json)?;
+        if keys.usable.is_empty() {
+            let cause = ["the JWK Set has no RSA, EC or Ed25519 signing key".to_owned()];
+            let causes: Vec<_> =
+                cause.into_iter().chain(keys.unusable.into_iter().take(3)).collect();
+            return Err(Fault::new(causes.join("; "), HINT));
+        }
+        Ok(keys)
+    }
+
+    /// Keys that are meant for something else are ignored, as the RFC asks.
+    pub fn read(json: &[u8]) -> Result<SigningKeys, Fault> {
         #[derive(Deserialize)]
         struct Set {
             keys: Vec<Json>,
         }
-        let hint = r#"it takes JSON like `{"keys": [{"kty": "RSA", ...}]}`"#;
+
         let set: Set =
-            serde_json::from_slice(json).map_err(|_| Fault::new("it is not a JWK Set", hint))?;
+            serde_json::from_slice(json).map_err(|_| Fault::new("it is not a JWK Set", HINT))?;
         let is_for_signatures = |key: &&Json| {
             key["use"].as_str().is_none_or(|purpose| purpose == "sig")
                 && key["key_ops"].as_array().is_none_or(|all| all.contains(&"verify".into()))
@@ -60,12 +74,7 @@ impl Jwks {
                 Err(_) => {}
             }
         }
-        if keys.usable.is_empty() {
-            let cause = ["the JWK Set has no RSA, EC or Ed25519 signing key".to_owned()];
-            let causes: Vec<_> =
-                cause.into_iter().chain(keys.unusable.into_iter().take(3)).collect();
-            return Err(Fault::new(causes.join("; "), hint));
-        }
+
         Ok(keys)
     }
 }
@@ -94,6 +103,11 @@ fn read_key(key: &Json) -> Result<Jwk, String> {
             "n" if !(256..=1024).contains(&digits.len()) => {
                 return Err("an RSA key needs 2048 to 8192 bits".to_owned());
             }
+            "e" if digits.last().is_none_or(|last| last % 2 == 0) || digits == [1] => {
+                return Err("`e` is no RSA exponent".to_owned());
+            }
+            // Padded with zeros, it could be a point of small order, for which anyone can sign.
+            "x" | "y" if digits.len() + 8 < width => return Err(format!("`{name}` is too short")),
             "x" | "y" if digits.len() > width => return Err(format!("`{name}` is too long")),
             _ => {}
         }
@@ -136,9 +150,10 @@ mod tests {
 
     #[test]
     fn a_key_that_is_meant_for_something_else_verifies_nothing() {
+        let x = BASE64_URL_SAFE_NO_PAD.encode([7; 32]);
         let is_taken = |purpose: &str| {
             let set =
-                format!(r#"{{"keys":[{{"kty":"OKP","crv":"Ed25519","x":"AQAB",{purpose}}}]}}"#);
+                format!(r#"{{"keys":[{{"kty":"OKP","crv":"Ed25519","x":"{x}",{purpose}}}]}}"#);
             Jwks::keys_in(set.as_bytes()).is_ok()
         };
         assert!(is_taken(r#""use":"sig""#) && is_taken(r#""key_ops":["verify"]"#));

@@ -94,7 +94,9 @@ impl Sources {
         home: &Document,
     ) -> Result<(), ConfigError> {
         let directory = directory_of(&home.path);
-        for endpoint in service.endpoints.iter_mut().flat_map(|endpoints| &mut endpoints.0) {
+        let backends = service.backends.iter_mut().flat_map(|all| &mut all.0);
+        let lists = service.endpoints.iter_mut().chain(backends.map(|own| &mut own.endpoints));
+        for endpoint in lists.flat_map(|endpoints| &mut endpoints.0) {
             endpoint.resolve_against(directory);
         }
         let Some(ca) = service.tls.as_mut().and_then(|tls| tls.ca.as_mut()) else { return Ok(()) };

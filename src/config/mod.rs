@@ -18,6 +18,7 @@ mod policy;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod quantity;
+mod routing;
 mod scalar;
 mod schema;
 mod secret;
@@ -45,6 +46,7 @@ pub use pod::{AdvisedPolicy, Discovered, PodPort, PodPorts, PolicySource};
 pub use policy::PolicyHome;
 pub use policy::{PodPolicies, PolicyKind, check_manifests};
 pub use quantity::{HumanDuration, Percent, Rate, Ratio, Size, Timeout};
+pub use routing::{CallMatch, HeaderEdit, Redirect, RoutingRule, TextMatch, WeightedBackend};
 pub use scalar::{FieldName, List};
 pub use schema::*;
 pub use secret::{Hidden, Secret};

@@ -55,6 +55,7 @@ impl Config {
         let inbound = &self.inbound;
         self.caller != Caller::default()
             || !inbound.limits.is_empty()
+            || !inbound.authorize.is_empty()
             || !inbound.deny.iter().all(Deny::is_about_peers)
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Value as Json, json};
 use super::error::Fault;
 use super::json::{self, Variables};
 use super::validate::{self, Violation};
-use super::{Config, Listen, Protocol, otel};
+use super::{Config, Listen, Protocol, RoutingRule, otel};
 use crate::route::Address;
 
 /// What the control plane decides, so that the mesh-wide config may not.
@@ -78,6 +78,8 @@ pub struct Discovered {
     pub omits_this_pod: bool,
     /// As it was written, for advice to build on.
     pub policy: Json,
+    /// From the Gateway API routes that have it as their parent.
+    pub rules: Vec<RoutingRule>,
 }
 
 impl Config {

@@ -1,5 +1,6 @@
 //! What must hold of any text in a config.
 
+use super::manifest;
 use std::fmt::{Debug, Display};
 use std::path::Path;
 use std::str::FromStr;
@@ -82,4 +83,30 @@ pub fn route_pattern(input: &[u8]) {
         assert!(may_be);
         assert_eq!(pattern.arguments(path).count(), pattern.parameters().count());
     }
+}
+
+/// A manifest that is written and read again is the same.
+pub fn manifest(input: &[u8]) {
+    let read = |text: &str| manifest::read(text, 1, manifest::RepeatedKeys::LastWins).ok();
+    let objects = str::from_utf8(input).ok().and_then(read).unwrap_or_default();
+    for object in objects.into_iter().filter(serde_json::Value::is_object) {
+        assert_eq!(read(&manifest::to_yaml(&object)), Some(vec![object]));
+    }
+}
+
+/// No usable key takes a signature of zeros, and what a variable holds is never expanded again.
+pub fn keys_and_variables(input: &[u8]) {
+    for key in Jwks::read(input).map(|own| own.usable).unwrap_or_default() {
+        let Ok(key) = jsonwebtoken::DecodingKey::from_jwk(&key) else { continue };
+        for algorithm in key.family().algorithms() {
+            let verdict = jsonwebtoken::crypto::verify(&"A".repeat(86), input, &key, *algorithm);
+            assert!(!verdict.unwrap_or(false));
+        }
+    }
+    let text = String::from_utf8_lossy(input);
+    let lookup = |name: &str| {
+        assert!(text.contains(name));
+        Some("${\u{1}NEVER\u{1}}".to_owned())
+    };
+    let _ = super::variables::expand(&text, lookup);
 }

@@ -75,6 +75,25 @@ impl FromStr for FieldName {
     }
 }
 
+impl FieldName {
+    /// Whether it frames, routes or traces one message, so that no setting may carry or change it.
+    pub fn is_reserved(&self) -> bool {
+        const RESERVED: [&str; 10] = [
+            "connection",
+            "content-length",
+            "expect",
+            "grpc-timeout",
+            "host",
+            "te",
+            "traceparent",
+            "tracestate",
+            "transfer-encoding",
+            "upgrade",
+        ];
+        RESERVED.contains(&self.0.as_str()) || self.0.as_str().starts_with("nearside-")
+    }
+}
+
 impl Ord for FieldName {
     fn cmp(&self, other: &Self) -> Ordering {
         self.0.as_str().cmp(other.0.as_str())

@@ -34,7 +34,13 @@ impl FromStr for Url {
         let usual_port = match uri.scheme_str() {
             Some("http") => 80,
             Some("https") => 443,
-            _ => return Err(bad()),
+            Some(_) => {
+                return Err(Fault::new(
+                    "only `http` and `https` URLs work here",
+                    "write it like `https://host:port/path`",
+                ));
+            }
+            None => return Err(bad()),
         };
         let authority = uri.authority().ok_or_else(bad)?;
         if authority.as_str().contains('@') {

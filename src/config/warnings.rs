@@ -2,7 +2,10 @@
 
 use http::Method;
 
-use super::{Config, Jwks, Port, Protocol, Route, Service, Share, WritesAffect, may_name_caller};
+use super::{
+    Config, Jwks, Port, Protocol, Route, Service, Share, Source, Sticky, WritesAffect,
+    may_name_caller,
+};
 use crate::route::{Pattern, Wildcard};
 
 /// Not errors, because one file of services may be shared by sidecars that differ in `caller`.
@@ -37,6 +40,8 @@ pub fn warnings(config: &Config) -> Vec<String> {
     of_routes
         .chain(of_changes)
         .chain(about_callers(config))
+        .chain(about_backends(config))
+        .chain(about_authorize(config))
         .chain(config.telemetry.ignored_variables.iter().chain(&config.warnings).cloned())
         .collect()
 }
@@ -72,6 +77,45 @@ fn about_callers(config: &Config) -> Vec<String> {
                 "`inbound.allow[{at}]` lets nothing in, because `match` needs an HTTP port"
             ));
         }
+    }
+    found
+}
+
+/// In Kubernetes a route may bring the backends at any time, and a policy's status says if none has.
+fn about_backends(config: &Config) -> impl Iterator<Item = String> {
+    let is_idle = |own: &Service| {
+        own.sticky.is_some_and(|sticky| sticky != Sticky::None)
+            && own.discovered.is_none()
+            && own.backends.is_none()
+    };
+    let idle = config.services.iter().filter(move |(_, own)| is_idle(own));
+    let unweighted = config.services.iter().filter_map(|(name, service)| {
+        let all =
+            service.backends.as_ref().filter(|all| all.iter().any(|own| own.weight > Some(1)))?;
+        let own = &all.iter().find(|own| own.weight.is_none() && own.when.is_none())?.name;
+        Some(format!(
+            "the backend `{own}` of `{name}` has no `weight`, so it counts as 1 beside the others'"
+        ))
+    });
+    idle.map(|(name, _)| format!("`sticky` of `{name}` has no effect without `backends`"))
+        .chain(unweighted)
+}
+
+fn about_authorize(config: &Config) -> Vec<String> {
+    let (inbound, caller, mut found) = (&config.inbound, &config.caller, Vec::new());
+    let has_http = inbound.ports.iter().any(|port| port.protocol == Protocol::Http);
+    if !inbound.authorize.is_empty() && !has_http && config.pod.is_none() {
+        found.push("`inbound.authorize` has no effect without an HTTP port".to_owned());
+    }
+    let sources = [&caller.customer, &caller.user, &caller.plan].map(|own| Source::headers(own));
+    for rule in inbound.authorize.iter().filter(|_| !inbound.limits.is_empty()) {
+        let naming = rule.headers.iter().filter(|name| sources.concat().contains(&name.0));
+        found.extend(naming.map(|name| {
+            format!(
+                "limits do not see the `{name}` that `{}` adds, because they come before `authorize`",
+                rule.name
+            )
+        }));
     }
     found
 }

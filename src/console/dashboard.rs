@@ -121,6 +121,7 @@ impl DashboardState {
                 && edge
                     .is_some_and(|(from, service)| (from, service) == (&own.sidecar, &own.service))
         });
+        let backends = look.report.backends.iter().filter(|own| own.service.contains(filter));
         json(&json!({
             "title": self.title,
             "sidecars": look.sidecars.len(),
@@ -130,6 +131,7 @@ impl DashboardState {
             "calls": look.report.outbound,
             "graph": CallGraph::new(&look.report, filter, &mut self.layout.borrow_mut()),
             "routes": routes.collect::<Vec<_>>(),
+            "backends": backends.collect::<Vec<_>>(),
             "meanings": Reason::meanings(),
         }))
     }

@@ -42,7 +42,7 @@ async fn attach(
 ) -> Outcome {
     let (codec, sends_context) = (&policy.context.codec, request.route().sends_context);
     let header = scope.as_ref().and_then(|scope| match &*scope.state() {
-        state if sends_context => codec.write(state, true),
+        state if sends_context => codec.write(state),
         state => codec.write_marks(&state.marks),
     });
     fields::set(request.headers_mut(), NEARSIDE_CONTEXT, header);

@@ -1,8 +1,10 @@
 //! The caller and the headers of a request, which its calls inherit.
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
+use super::fact::{put_part, take_part};
 use crate::config;
 use crate::http::Caller;
 
@@ -39,6 +41,41 @@ impl CarriedNames {
 }
 
 impl Carried {
+    pub fn of(caller: Caller) -> Self {
+        Self { caller, headers: SmallVec::new() }
+    }
+
+    /// For what another pod has sealed. Whether users belong to customers is this one's setting.
+    pub fn named_like(mut self, local: &Caller) -> Self {
+        self.caller.has_customers = local.has_customers;
+        self
+    }
+
+    /// A caller who is in doubt is written as nobody.
+    pub fn encode(&self, output: &mut Vec<u8>) -> Option<()> {
+        let Caller { customer, user, plan, is_ambiguous, .. } = &self.caller;
+        for name in [customer, user, plan] {
+            let name = name.as_ref().filter(|_| !is_ambiguous);
+            put_part(output, name.map_or(b"", HeaderValue::as_bytes))?;
+        }
+        self.headers.iter().try_for_each(|(name, value)| {
+            put_part(output, name.as_ref())?;
+            put_part(output, value.as_bytes())
+        })
+    }
+
+    pub fn decode(mut input: Bytes) -> Option<Self> {
+        let value = |input: &mut Bytes| HeaderValue::from_maybe_shared(take_part(input)?).ok();
+        let mut name = || value(&mut input).map(|own| Some(own).filter(|own| !own.is_empty()));
+        let (customer, user, plan) = (name()?, name()?, name()?);
+        let mut own = Self::of(Caller { customer, user, plan, ..Caller::default() });
+        while !input.is_empty() {
+            let name = HeaderName::from_bytes(&take_part(&mut input)?).ok()?;
+            own.headers.push((name, value(&mut input)?));
+        }
+        Some(own)
+    }
+
     /// A call that names another caller inherits nothing, since a mix would identify a third
     /// caller.
     pub fn complete(&self, named: Caller) -> Caller {

@@ -14,7 +14,7 @@ use crate::http::{Digest, StoredResponse, Variant};
 pub type WallTime = u64;
 
 /// A fact dated further in the future than this comes from a clock that cannot be trusted.
-const MAX_CLOCK_SKEW: WallTime = 1000;
+pub const MAX_CLOCK_SKEW: WallTime = 1000;
 
 pub fn wall_time() -> WallTime {
     millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
@@ -85,13 +85,13 @@ impl Fact {
     }
 }
 
-fn put_part(output: &mut Vec<u8>, part: &[u8]) -> Option<()> {
+pub fn put_part(output: &mut Vec<u8>, part: &[u8]) -> Option<()> {
     output.put_u16(part.len().try_into().ok()?);
     output.put_slice(part);
     Some(())
 }
 
-fn take_part(input: &mut Bytes) -> Option<Bytes> {
+pub fn take_part(input: &mut Bytes) -> Option<Bytes> {
     let length = input.try_get_u16().ok()?.into();
     (length <= input.len()).then(|| input.split_to(length))
 }

@@ -1,5 +1,5 @@
 //! The `nearside-context` header: a list of sealed entries, the marks first, then the facts, and
-//! last a cache's query or the reply to it.
+//! last a cache's query, the reply to it, or whose request the app is shown it for.
 
 use std::sync::Arc;
 
@@ -8,8 +8,10 @@ use http::{HeaderMap, HeaderValue};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
+use super::carried::Carried;
 use super::fact::{Fact, WallTime, wall_time};
 use super::marks::WriteMarks;
+use super::message::ContextOrigin;
 use super::seal::{EntryError, Keyring};
 use super::state::{ScopeState, SealedFact};
 use crate::config::{self, Share};
@@ -22,6 +24,7 @@ const MARKS: u8 = b'M';
 const FACT: u8 = b'F';
 /// A fact in zlib's format. A sidecar that does not know it ignores the entry.
 const PACKED_FACT: u8 = b'Z';
+const ORIGIN: u8 = b'O';
 const QUERY: u8 = b'Q';
 const READS: u8 = b'R';
 /// What follows `QUERY` is a place in this list.
@@ -60,6 +63,7 @@ enum HeaderEntry {
     Fact(Fact),
     Query(ReadsQuery),
     Reads(Bytes),
+    Origin(Box<ContextOrigin>),
 }
 
 /// What a header held besides the state of a scope.
@@ -70,6 +74,9 @@ pub struct ReceivedContext {
     pub query: Option<ReadsQuery>,
     /// Encoded `ReturnedReads`.
     pub reads: Option<Bytes>,
+    pub origin: Option<Box<ContextOrigin>>,
+    /// When the earliest of its facts was given.
+    pub oldest_fact: Option<WallTime>,
 }
 
 impl Codec {
@@ -107,9 +114,11 @@ impl Codec {
                 }
                 Ok(HeaderEntry::Query(query)) => received.query = Some(query),
                 Ok(HeaderEntry::Reads(reads)) => received.reads = Some(reads),
+                Ok(HeaderEntry::Origin(origin)) => received.origin = Some(origin),
                 Err(error) => _ = self.ignored[error as usize].inc(),
             }
         }
+        received.oldest_fact = facts.iter().map(|known| known.fact.born).min();
         // A fact does not say what it was built from.
         if let Some(reads) = state.reads.as_mut().filter(|_| !facts.is_empty()) {
             reads.spoil();
@@ -121,19 +130,35 @@ impl Codec {
         received
     }
 
-    /// Whole facts that do not fit are left out, the oldest first.
-    pub fn write(&self, state: &ScopeState, counts_left_out: bool) -> Option<HeaderValue> {
-        let mut header = self.seal_marks(&state.marks)?.to_vec();
+    pub fn write(&self, state: &ScopeState) -> Option<HeaderValue> {
+        let (header, left_out) = self.join(state, self.max_bytes)?;
+        METRICS.context_left_out.inc_by(left_out);
+        header.try_into().ok()
+    }
+
+    pub fn write_for_app(&self, state: &ScopeState, origin: Option<&[u8]>) -> Option<HeaderValue> {
+        let (mut header, _) =
+            self.join(state, self.max_bytes.saturating_sub(origin.map_or(0, |own| own.len() + 1)))?;
+        if let Some(origin) = origin {
+            header.push(b',');
+            header.extend_from_slice(origin);
+        }
+        header.try_into().ok()
+    }
+
+    /// Whole facts that do not fit are left out, the oldest first, and counted.
+    fn join(&self, state: &ScopeState, max_bytes: usize) -> Option<(Vec<u8>, u64)> {
+        let (mut header, mut left_out) = (self.seal_marks(&state.marks)?.to_vec(), 0);
         for SealedFact { sealed, .. } in state.current(wall_time()) {
-            let room = self.max_bytes.saturating_sub(header.len());
+            let room = max_bytes.saturating_sub(header.len());
             if let Some(sealed) = sealed.as_ref().filter(|sealed| sealed.len() < room) {
                 header.push(b',');
                 header.extend_from_slice(sealed);
-            } else if counts_left_out {
-                METRICS.context_left_out.inc();
+            } else {
+                left_out += 1;
             }
         }
-        header.try_into().ok()
+        Some((header, left_out))
     }
 
     pub fn write_marks(&self, marks: &WriteMarks) -> Option<HeaderValue> {
@@ -152,6 +177,13 @@ impl Codec {
         // Only when it must be, since that costs CPU, and an older sidecar cannot read it.
         let packed = || fitting(&[&[PACKED_FACT], &coding::deflate(&plain[1..])?[..]].concat());
         Some(SealedFact { sealed: fitting(&plain).or_else(packed), fact })
+    }
+
+    /// `None` if it would take most of the header.
+    pub fn seal_origin(&self, carried: &Carried) -> Option<Bytes> {
+        let mut plain = vec![ORIGIN];
+        ContextOrigin::encode(wall_time(), carried, &mut plain)?;
+        self.keyring.seal(&plain).filter(|own| own.len() < self.max_bytes / 2)
     }
 
     pub fn seal_query(&self, query: ReadsQuery) -> Option<Bytes> {
@@ -191,6 +223,9 @@ impl Codec {
                 let query = plain.get(1).and_then(|&place| QUERIES.get(usize::from(place)));
                 query.copied().map(HeaderEntry::Query).ok_or(EntryError::UnknownVersion)
             }
+            Some(&ORIGIN) => ContextOrigin::decode(plain.slice(1..), sealed)
+                .map(|origin| HeaderEntry::Origin(Box::new(origin)))
+                .ok_or(EntryError::Malformed),
             Some(&READS) => Ok(HeaderEntry::Reads(plain.slice(1..))),
             _ => Err(EntryError::UnknownVersion),
         }
@@ -228,5 +263,36 @@ mod tests {
             Sharing::new(Share::Exact, &crate::config::Route::default()).key(&lookup).digest
         );
         assert_eq!(fact.answer.body, r#"{"id":42}"#);
+    }
+
+    #[test]
+    fn the_entries_that_came_with_version_0_2_still_open() {
+        const JUST_AFTER_SEALING: WallTime = 1_798_677_482_000;
+        let mut config: config::Context =
+            config::settings(&serde_json::json!({ "keys": [{}] }), Variables::Literal).unwrap();
+        config.keys.0[0].secret = Secret::new(include_bytes!("../../tests/fixtures/v1/mesh.key"));
+        let entries = include_str!("../../tests/fixtures/0.2.0/context.txt").split(',');
+        let open = |entry: &str| {
+            Codec::new(&config).open(entry.trim().as_bytes(), JUST_AFTER_SEALING).ok()
+        };
+        let opened: Vec<_> = entries.filter_map(open).collect();
+
+        let [
+            HeaderEntry::Fact(packed),
+            HeaderEntry::Origin(origin),
+            HeaderEntry::Query(query),
+            HeaderEntry::Reads(reads),
+        ] = &opened[..]
+        else {
+            panic!("they did not open")
+        };
+        assert_eq!(packed.answer.body.len(), 9008);
+        assert_eq!(
+            origin.carried.complete(crate::http::Caller::default()).customer.unwrap(),
+            "acme"
+        );
+        assert_eq!(*query, ReadsQuery::Read { share: Share::Customer, is_observed: false });
+        let reads = crate::http::ReturnedReads::decode(reads, tokio::time::Instant::now()).unwrap();
+        assert_eq!(&*reads.own.unwrap().service, "deals");
     }
 }

@@ -4,10 +4,7 @@ use std::sync::Arc;
 
 use tower::service_fn;
 
-use super::carried::Carried;
-use super::scope::Scope;
-use super::state::ScopeState;
-use super::{CallScope, ContextPolicy, deadline, remove_mesh_headers, trace};
+use super::{ContextPolicy, message, remove_mesh_headers, trace};
 use crate::config::Mode;
 use crate::http::{Outcome, Problem, ProxyError, Request, Stage};
 
@@ -17,7 +14,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
 
 fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
     let verdict = if let Some(policy) = request.policy::<ContextPolicy>() {
-        join(policy, &mut request)
+        join(&policy, &mut request)
     } else {
         remove_mesh_headers(request.headers_mut());
         Ok(())
@@ -25,20 +22,19 @@ fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome
     next.send_if(verdict, request)
 }
 
-fn join(policy: Arc<ContextPolicy>, request: &mut Request) -> Result<(), Problem> {
+fn join(policy: &ContextPolicy, request: &mut Request) -> Result<(), Problem> {
     let (route, now) = (Arc::clone(request.route()), request.now());
     let found =
         trace::leave(request.headers_mut()).and_then(|token| policy.context.scopes.find(token));
     request.hints_mut().has_scope_token = found.is_some();
-    // A call without a token has a scope of its own. That knows only what the app has put on the
-    // call, as a consumer does with the context of a message.
-    let scope = found.unwrap_or_else(|| {
-        let deadline = deadline::stated(request.headers(), now);
-        Arc::new(Scope::new(Carried::default(), deadline, ScopeState::default()))
-    });
-    let call = CallScope { policy, scope };
-    call.absorb(request.headers_mut());
-    let CallScope { policy, scope } = call;
+    let scope = match found {
+        Some(scope) => {
+            policy.context.codec.read_into(&mut scope.state(), request.headers());
+            scope
+        }
+        None => Arc::new(message::scope_of(&policy.context, request)),
+    };
+    remove_mesh_headers(request.headers_mut());
 
     let deadline = scope.deadline().filter(|_| !route.is_stream && route.mode == Mode::Enforce);
     if deadline.is_some_and(|deadline| deadline <= now) {

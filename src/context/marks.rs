@@ -57,6 +57,10 @@ impl WriteMarks {
         self.learn(service, rand::random());
     }
 
+    pub fn changed_since(&self, earlier: &Self) -> impl Iterator<Item = ServiceId> {
+        self.0.iter().filter(|mark| !earlier.0.contains(mark)).map(|&(service, _)| service)
+    }
+
     pub fn merge(&mut self, other: &Self) {
         for &(service, stamp) in &other.0 {
             self.learn(service, stamp);

@@ -13,6 +13,7 @@ pub mod facts;
 mod header;
 pub mod join;
 mod marks;
+mod message;
 pub mod open;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
@@ -21,6 +22,7 @@ mod scope;
 mod seal;
 mod state;
 mod trace;
+pub mod vary;
 pub mod writes;
 
 use std::sync::Arc;
@@ -91,7 +93,19 @@ impl CallScope {
 
     /// Shows the app its context, so that it can put it on a message.
     fn show(&self, headers: &mut HeaderMap) {
-        fields::set(headers, NEARSIDE_CONTEXT, self.codec().write(&self.scope.state(), false));
+        let Scope { origin, carried, .. } = &*self.scope;
+        let origin = origin.get_or_init(|| self.codec().seal_origin(carried));
+        let header = self.codec().write_for_app(&self.scope.state(), origin.as_deref());
+        fields::set(headers, NEARSIDE_CONTEXT, header);
+    }
+
+    fn mark_written(&self, service: ServiceId) {
+        let marks = &mut self.scope.state().marks;
+        marks.write(service);
+        if let Some(brought) = &self.scope.brought_marks {
+            let writes = &self.policy.context.scopes.unscoped_writes;
+            writes.note(marks.changed_since(brought), fact::wall_time());
+        }
     }
 
     /// Takes what another sidecar, or the app, has put in the headers, and removes it from them.

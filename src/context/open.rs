@@ -7,7 +7,8 @@ use tower::service_fn;
 
 use super::scope::{AskedScope, Registration, Scope};
 use super::state::ScopeState;
-use super::{Context, deadline, remove_mesh_headers, reply, trace};
+use super::{Context, deadline, remove_mesh_headers, reply, trace, vary};
+use crate::http::backend_vary::HeaderDigests;
 use crate::http::fields::{self, NEARSIDE_CONTEXT};
 use crate::http::{
     BodyEnd, Outcome, ReadCollector, ReadsQuery, Request, Response, ResponseClass, Stage, detour,
@@ -36,6 +37,7 @@ fn serve(mut request: Request, next: impl Stage) -> impl Future<Output = Outcome
 impl OpenScope {
     fn new(context: Arc<Context>, request: &mut Request) -> Self {
         let mut state = ScopeState::default();
+        state.arrived = HeaderDigests::of(request.headers());
         let received = context.codec.read_into(&mut state, request.headers());
         if let Some(ReadsQuery::Read { .. }) = received.query {
             let mut reads = ReadCollector::new(request.now());
@@ -76,6 +78,7 @@ impl OpenScope {
         let Self { context, scope, registration, is_from_mesh } = self;
         trace::leave(response.headers_mut());
         remove_mesh_headers(response.headers_mut());
+        vary::mark_with(&mut scope.state(), response.headers_mut());
         let reported = is_from_mesh.then(|| scope.state().marks.clone());
         let marks = reported.as_ref().and_then(|marks| context.codec.write_marks(marks));
         response.headers_mut().extend(marks.map(|marks| (NEARSIDE_CONTEXT, marks)));

@@ -1,5 +1,6 @@
 //! What must hold of any context header, and of any trace headers.
 
+use super::message::ContextOrigin;
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName};
@@ -37,7 +38,7 @@ pub fn context_header(input: &[u8]) {
 
     let sealed = Keyring::new([KEY].into_iter()).seal(input).unwrap_or_default();
     codec.read_into(&mut state, &as_headers(&sealed, &[NEARSIDE_CONTEXT]));
-    assert!(codec.write(&state, false).is_some_and(|header| header.len() <= MAX_HEADER));
+    assert!(codec.write(&state).is_some_and(|header| header.len() <= MAX_HEADER));
 
     // A read set that is passed on reads as the same services, or as wider ones.
     let now = Instant::now();
@@ -92,4 +93,14 @@ pub fn trace_headers(input: &[u8]) {
         headers[TRACESTATE].len() <= 512 && fields::members(&headers, &TRACESTATE).count() <= 32
     );
     assert_eq!([(); 2].map(|()| trace::leave(&mut headers)), [Some(7), None]);
+}
+
+/// What is read from a message's origin is written back the same.
+pub fn context_origin(input: &[u8]) {
+    let Some(origin) = ContextOrigin::decode(input.to_vec().into(), b"") else { return };
+    let mut written = Vec::new();
+    if ContextOrigin::encode(origin.shown, &origin.carried, &mut written).is_some() {
+        // A header's name is read in lower case.
+        assert!(written.eq_ignore_ascii_case(input));
+    }
 }

@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::carried::Carried;
+use super::marks::WriteMarks;
+use super::message::UnscopedWrites;
 use super::state::ScopeState;
 use crate::http::{ReadCollector, ReadsQuery, StrayCalls};
 use crate::telemetry::METRICS;
@@ -21,13 +24,30 @@ pub type Token = u128;
 pub struct Scope {
     pub carried: Carried,
     pub query: Option<ReadsQuery>,
+    /// The sealed `ContextOrigin`, once the app has been shown one.
+    pub origin: OnceLock<Option<Bytes>>,
+    /// Set on the scope of a single call: the marks that it began with.
+    pub brought_marks: Option<WriteMarks>,
     deadline: Mutex<Option<Instant>>,
     state: Mutex<ScopeState>,
 }
 
 impl Scope {
     pub fn new(carried: Carried, deadline: Option<Instant>, state: ScopeState) -> Self {
-        Self { carried, query: None, deadline: deadline.into(), state: state.into() }
+        Self {
+            carried,
+            query: None,
+            origin: OnceLock::new(),
+            brought_marks: None,
+            deadline: deadline.into(),
+            state: state.into(),
+        }
+    }
+
+    /// For a call that names no request. `origin` is that of its message, if it has one.
+    pub fn of_one_call(mut self, origin: Option<Bytes>) -> Self {
+        self.brought_marks = Some(self.state.get_mut().marks.clone());
+        Self { origin: origin.map(|own| Some(own).into()).unwrap_or_default(), ..self }
     }
 
     pub fn asked(self, query: Option<ReadsQuery>) -> Self {
@@ -54,6 +74,7 @@ pub struct Scopes {
     asked: AtomicUsize,
     /// While any scope was asked.
     pub stray_calls: Mutex<StrayCalls>,
+    pub unscoped_writes: UnscopedWrites,
     /// The first service that the app has opened a tunnel to.
     tunnelled: OnceLock<Arc<str>>,
 }

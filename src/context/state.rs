@@ -5,6 +5,7 @@ use http::HeaderMap;
 
 use super::fact::{Fact, WallTime};
 use super::marks::WriteMarks;
+use crate::http::backend_vary::{BackendVary, HeaderDigests};
 use crate::http::{Digest, ReadCollector};
 
 /// A scope forgets its oldest facts beyond this.
@@ -16,6 +17,12 @@ pub struct ScopeState {
     pub marks: WriteMarks,
     /// Set while a caller's cache wants to know what the answer is built from.
     pub reads: Option<Box<ReadCollector>>,
+    /// What has decided the backends of its calls.
+    pub backend_vary: BackendVary,
+    /// The headers that the request came with, if any backend may depend on them.
+    pub arrived: Option<HeaderDigests>,
+    /// Its calls to split services that have not been answered, or never will be.
+    pub open_split_calls: usize,
     /// Oldest first.
     facts: Vec<SealedFact>,
 }

@@ -4,7 +4,6 @@ use tower::service_fn;
 
 use super::CallScope;
 use super::marks::ServiceId;
-use super::scope::Scope;
 use crate::http::{Outcome, Request, RequestClass, ResponseClass, Stage, detour};
 
 pub fn layer(next: impl Stage) -> impl Stage {
@@ -28,8 +27,8 @@ async fn write(call: CallScope, request: Request, next: impl Stage) -> Outcome {
     // Without a good answer to say what was written further down, anything may have been.
     let after_failure = if route.sends_context { ServiceId::ANY } else { service };
 
-    call.scope.state().marks.write(service);
-    let mut at_head = MarkOnDrop { scope: &call.scope, service: after_failure };
+    call.mark_written(service);
+    let mut at_head = MarkOnDrop { call: &call, service: after_failure };
     let mut response = next.send(request).await?;
     if !ResponseClass::of_response(&response).is_failure() {
         at_head.service = service;
@@ -42,7 +41,7 @@ async fn write(call: CallScope, request: Request, next: impl Stage) -> Outcome {
     if ResponseClass::is_pending(&response) {
         ResponseClass::on_end(&mut response, move |class| {
             let written = if class.is_failure() { after_failure } else { service };
-            call.scope.state().marks.write(written);
+            call.mark_written(written);
         });
     }
     Ok(response)
@@ -50,12 +49,12 @@ async fn write(call: CallScope, request: Request, next: impl Stage) -> Outcome {
 
 /// Marks the service however the wait ends, a hang-up included.
 struct MarkOnDrop<'a> {
-    scope: &'a Scope,
+    call: &'a CallScope,
     service: ServiceId,
 }
 
 impl Drop for MarkOnDrop<'_> {
     fn drop(&mut self) {
-        self.scope.state().marks.write(self.service);
+        self.call.mark_written(self.service);
     }
 }

@@ -13,6 +13,11 @@ impl Problem {
         Self::new(ProxyError::Protocol, detail)
     }
 
+    pub fn not_a_proxy() -> Self {
+        Self::refusal(http::StatusCode::METHOD_NOT_ALLOWED, "this port is not a proxy")
+            .with(&[("Allow", "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS")])
+    }
+
     pub fn closed_early() -> Self {
         Self::new(ProxyError::Terminated, "the upstream closed the connection before it answered")
     }

@@ -7,9 +7,9 @@ use std::sync::{Arc, LazyLock};
 
 use apollo_parser::Parser;
 use apollo_parser::cst::{Definition, OperationDefinition};
+use aws_lc_rs::digest::{SHA256, digest};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, Method};
-use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 

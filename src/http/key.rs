@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::incidental::Ignored;
 use super::splits::KeyParts;
-use super::{Caller, Content, Request, coding, fields, grpc};
+use super::{Caller, Content, Request, backend_vary, coding, fields, grpc};
 use crate::config::{self, Share};
 use crate::route::{Address, Wildcard};
 
@@ -23,6 +23,8 @@ pub struct Key {
     pub digest: Digest,
     /// Whether the audience is a single user, as `Cache-Control: private` demands.
     pub is_private: bool,
+    /// Whether the audience is a single customer, or a part of one.
+    pub is_of_one_customer: bool,
     /// The route's `graphql.ignore_no_store`.
     pub ignores_no_store: bool,
 }
@@ -46,9 +48,16 @@ pub struct Sharing {
 
 impl Sharing {
     pub fn new(share: Share, route: &config::Route) -> Self {
+        // A GraphQL server must answer in a type that `Accept` lists, and few say so in `Vary`.
+        let negotiated = route.graphql.as_ref().map(|_| http::header::ACCEPT);
         Self {
             share,
-            key_headers: route.key_headers.iter().map(|name| name.0.clone()).collect(),
+            key_headers: route
+                .key_headers
+                .iter()
+                .map(|name| name.0.clone())
+                .chain(negotiated)
+                .collect(),
             ignored: Ignored {
                 headers: route.ignore_headers.to_vec(),
                 cookies: route.ignore_cookies.to_vec(),
@@ -98,7 +107,9 @@ impl Sharing {
         };
         let body =
             matches!(request.content(), Content::Keyed(_)).then_some("the method and the body");
-        let fixed = ["the service", "the path and query"].into_iter().chain(body).chain(audience);
+        let backend = request.destination().backend().map(|_| "the backend");
+        let fixed = ["the service", "the path and query"].into_iter();
+        let fixed = fixed.chain(backend).chain(body).chain(audience);
         let headers = self.parts(request, &[], |_, _| 0).0.into_iter().map(|(name, _)| name);
         let mut headers: Vec<_> = headers.filter(|name| **name != *HOST.as_str()).collect();
         headers.dedup();
@@ -123,7 +134,9 @@ impl Sharing {
         let mut input = Input::default();
         input.push_target(target, request);
         input.push_named(&self.key_headers, request.headers());
-        if request.hints().names_other_host {
+        let has_host_in_target =
+            request.uri().authority().is_some() && self.key_headers.contains(&HOST);
+        if has_host_in_target || request.hints().names_other_host {
             input.push(b"h");
             input.push(authority(request).as_bytes());
             input.push_named(&[HOST], request.headers());
@@ -141,6 +154,7 @@ impl Sharing {
         Key {
             digest: input.digest(),
             is_private: matches!(audience, Audience::User(..) | Audience::Exact),
+            is_of_one_customer: !matches!(audience, Audience::Everyone),
             ignores_no_store: self.ignores_no_store,
         }
     }
@@ -210,8 +224,13 @@ impl Variant {
     /// `None` when the answer fits no other request: `Vary: *`, or a `Vary` that is unreadable.
     pub fn of(response: &HeaderMap, request: &HeaderMap) -> Option<Self> {
         let mut names = fields::members(response, &VARY)
+            .chain(backend_vary::header_names(response))
             .map(|name| HeaderName::from_bytes(name).ok().filter(|name| name != "*"))
             .collect::<Option<Vec<_>>>()?;
+        // HTTP/2 has its host in the target, which a variant does not see.
+        if names.contains(&HOST) && !request.contains_key(HOST) {
+            return None;
+        }
         // Whatever `Vary` says, an answer goes to all who accept its coding, and to nobody else.
         names.retain(|name| name != ACCEPT_ENCODING);
         for used in fields::members(response, &CONTENT_ENCODING) {
@@ -331,7 +350,12 @@ impl Input {
     fn push_target(&mut self, target: &str, request: &Request) {
         let origin = request.origin();
         self.push(origin.service.as_bytes());
-        self.push(origin.address.map(Address::to_string).unwrap_or_default().as_bytes());
+        match request.destination().backend() {
+            Some(backend) => self.push(&backend.key.0),
+            None => {
+                self.push(origin.address.map(Address::to_string).unwrap_or_default().as_bytes());
+            }
+        }
         self.push(target.as_bytes());
     }
 

@@ -1,6 +1,7 @@
 //! The HTTP vocabulary that all features share, and the server that speaks it.
 
 pub mod analytics;
+pub mod backend_vary;
 mod body;
 mod caller;
 mod causes;
@@ -13,6 +14,7 @@ mod downstream;
 pub mod fields;
 mod fingerprint;
 pub mod folded;
+pub mod forgery;
 pub mod graphql;
 pub mod grpc;
 pub mod header_case;
@@ -33,6 +35,7 @@ mod route;
 pub mod server;
 mod span;
 pub mod splits;
+mod stable_hash;
 mod stage;
 mod stored;
 mod subject;
@@ -45,7 +48,7 @@ pub use body::{Body, BodyEnd, BodyError, BodyWatcher, Tunnel, h2_cause};
 pub use caller::{Caller, CallerNames};
 pub use class::ResponseClass;
 pub use classify::RequestClass;
-pub use destination::Destination;
+pub use destination::{BackendTarget, Destination};
 pub use downstream::{Downstream, HungUp};
 pub use fingerprint::Fingerprint;
 pub use key::{Digest, Key, Origin, Sharing, Variant};
@@ -55,8 +58,9 @@ pub use read_set::{
 };
 pub use reason::{Reason, Splitter};
 pub use request::{Content, Request};
-pub use route::{Direction, OwnService, Route, RouteTable};
+pub use route::{Direction, OwnService, Policies, Route, RouteTable};
 pub use span::{MAX_LINKS, Remedy, SpanHandle, SpanNotes};
+pub use stable_hash::{mix_bits, stable_hash};
 pub use stage::{MaybeDetour, Stage, detour};
 pub use stored::StoredResponse;
 pub use subject::{Change, Subject};

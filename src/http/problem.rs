@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::response::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::time::Instant;
 
@@ -50,6 +51,7 @@ proxy_errors! {
     Prohibited = "destination_ip_prohibited", FORBIDDEN;
     Loop = "proxy_loop_detected", LOOP_DETECTED;
     Internal = "proxy_internal_error", INTERNAL_SERVER_ERROR;
+    Configuration = "proxy_configuration_error", INTERNAL_SERVER_ERROR;
     Dns = "dns_error", BAD_GATEWAY;
     Refused = "connection_refused", BAD_GATEWAY;
     Unavailable = "destination_unavailable", BAD_GATEWAY;
@@ -140,6 +142,20 @@ impl Problem {
         Self { details }
     }
 
+    /// Another server's refusal, which the caller gets as that server worded it.
+    pub fn relayed(mut head: Parts, body: &[u8], detail: String) -> Self {
+        let (error, grpc_code) = match head.status {
+            StatusCode::TOO_MANY_REQUESTS => (ProxyError::BadRequest, Code::ResourceExhausted),
+            StatusCode::UNAUTHORIZED => (ProxyError::Denied, Code::Unauthenticated),
+            _ => (ProxyError::Denied, Code::PermissionDenied),
+        };
+        if let Ok(status) = HeaderValue::try_from(format!("nearside; error={}", error.name())) {
+            head.headers.append("proxy-status", status);
+        }
+        let json = Arc::new(StoredResponse::new(head, body, Instant::now()));
+        Self { details: Arc::new(ProblemDetails { rule: None, error, grpc_code, detail, json }) }
+    }
+
     /// The same, with more header fields. No value may hold a line break.
     pub fn with(&self, fields: &[(&str, &str)]) -> Self {
         let json = &self.details.json;
@@ -200,6 +216,7 @@ impl Problem {
         let headers = response.headers_mut();
         *headers = self.as_json().headers();
         headers.remove(CONTENT_LENGTH);
+        headers.remove(CONTENT_ENCODING);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         grpc::set_status(headers, self.grpc_code(), self.detail());
         response

@@ -45,6 +45,8 @@ pub enum Reason {
     NoLease,
     /// Its `ttl` has passed, and `verify` has put its route back on that.
     Distrusted,
+    /// Its last answer was built on a backend that others in its audience might not get.
+    SplitBelow,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,7 +57,7 @@ pub struct Splitter {
 }
 
 impl Reason {
-    pub const NAMES: [&str; 21] = [
+    pub const NAMES: [&str; 22] = [
         "write",
         "no_route",
         "stream",
@@ -77,6 +79,7 @@ impl Reason {
         "untracked_read",
         "no_lease",
         "distrusted",
+        "split_below",
     ];
 
     /// Its place among the `NAMES`.
@@ -103,6 +106,7 @@ impl Reason {
             Self::UntrackedRead => 18,
             Self::NoLease => 19,
             Self::Distrusted => 20,
+            Self::SplitBelow => 21,
         }
     }
 
@@ -150,6 +154,7 @@ impl Reason {
             }
             "no_lease" => "the `ttl` has passed, and a service behind the answer is not confirmed",
             "distrusted" => "`verify` has put the route back on its `ttl`",
+            "split_below" => "its answer is built on a service that has a canary; see `sticky`",
             _ => "",
         }
     }

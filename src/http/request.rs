@@ -209,6 +209,10 @@ impl Request {
         &self.0.destination
     }
 
+    pub fn set_destination(&mut self, destination: Destination) {
+        self.0.destination = destination;
+    }
+
     pub fn origin(&self) -> Origin<'_> {
         Origin { service: &self.route().service, address: self.0.destination.asked() }
     }

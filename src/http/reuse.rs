@@ -7,7 +7,7 @@ use http::header::{
 use http::{HeaderMap, HeaderName, Method, header};
 
 use super::directives::Directives;
-use super::{Key, Reason, Request, Variant, coding, fields};
+use super::{Key, Reason, Request, Variant, backend_vary, coding, fields};
 
 /// A larger answer would not fit in a scope beside its sealed form.
 pub const MAX_FACT_BYTES: usize = 48 << 10;
@@ -69,7 +69,7 @@ pub fn variant(key: Key, request: &HeaderMap, response: &HeaderMap) -> Option<Va
     if (directives.no_store && !key.ignores_no_store) || is_personal || !is_plain_body(response) {
         return None;
     }
-    Variant::of(response, request)
+    Variant::of(response, request).filter(|_| backend_vary::fits_audience(key, response))
 }
 
 /// On a response that the cache gave although it had expired. It goes no further than its caller.

@@ -3,6 +3,7 @@
 use std::any::{Any, TypeId};
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use foldhash::fast::FixedState;
 
@@ -34,12 +35,15 @@ pub struct Route {
     pub sidecar_mode: Mode,
     pub sharing: Sharing,
     pub is_read_only: bool,
+    pub is_graphql: bool,
     pub is_stream: bool,
     pub sends_context: bool,
     /// It has `until_changed`, and the sidecar has what that needs.
     pub is_lasting: bool,
     /// Its service has a cache or facts, so a caller may wonder why this route's calls get no hit.
     pub explains_bypass: bool,
+    /// Its service has backends, or has given an answer that was built on one.
+    pub is_split: AtomicBool,
     pub policies: Policies,
 }
 
@@ -78,21 +82,31 @@ impl Direction {
     }
 }
 
-impl Route {
-    /// Turns a stage on, unless `policy` is `None`.
+impl Policies {
     pub fn attach<T: Any + Send + Sync>(&mut self, policy: Option<Arc<T>>) {
         if let Some(policy) = policy {
-            self.policies.filter |= filter_bit::<T>();
-            self.policies.list.push((TypeId::of::<T>(), Box::new(policy)));
+            self.filter |= filter_bit::<T>();
+            self.list.push((TypeId::of::<T>(), Box::new(policy)));
         }
     }
 
-    pub fn policy<T: Any>(&self) -> Option<&Arc<T>> {
-        if self.policies.filter & filter_bit::<T>() == 0 {
+    pub fn get<T: Any>(&self) -> Option<&Arc<T>> {
+        if self.filter & filter_bit::<T>() == 0 {
             return None;
         }
-        let (_, policy) = self.policies.list.iter().find(|(kind, _)| *kind == TypeId::of::<T>())?;
+        let (_, policy) = self.list.iter().find(|(kind, _)| *kind == TypeId::of::<T>())?;
         policy.downcast_ref()
+    }
+}
+
+impl Route {
+    /// Turns a stage on, unless `policy` is `None`.
+    pub fn attach<T: Any + Send + Sync>(&mut self, policy: Option<Arc<T>>) {
+        self.policies.attach(policy);
+    }
+
+    pub fn policy<T: Any>(&self) -> Option<&Arc<T>> {
+        self.policies.get()
     }
 
     pub fn is_observed(&self) -> bool {

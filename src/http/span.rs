@@ -31,6 +31,7 @@ pub struct SpanHandle {
 pub struct SpanNotes {
     pub remedy: Option<Remedy>,
     pub reason: Option<Reason>,
+    pub backend: Option<Arc<str>>,
     pub links: Vec<SpanContext>,
 }
 

@@ -12,6 +12,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::backend_vary::NEARSIDE_VARY;
 use super::header_case::HeaderCase;
 use super::{Body, Problem, Response, fields};
 use crate::memory::{Reservation, SMALL_BYTES};
@@ -22,6 +23,7 @@ pub struct StoredResponse {
     /// Each ends in CRLF. `Content-Length` is among them, and `Age` is not.
     pub lines: Bytes,
     pub has_date: bool,
+    pub has_backend_vary: bool,
     pub body: Bytes,
     /// When the origin gave it.
     pub received: Instant,
@@ -67,8 +69,8 @@ impl StoredResponse {
     pub fn from_lines(status: StatusCode, lines: &[u8], body: &[u8], received: Instant) -> Self {
         let mut body = Bytes::from([lines, body].concat());
         let lines = body.split_to(lines.len());
-        let has_date = split(&lines).any(|(name, _)| name.eq_ignore_ascii_case(b"date"));
-        Self { status, lines, has_date, body, received, loan: Mutex::default() }
+        let (has_date, has_backend_vary) = (has(&lines, &DATE), has(&lines, &NEARSIDE_VARY));
+        Self { status, lines, has_date, has_backend_vary, body, received, loan: Mutex::default() }
     }
 
     /// For lines that came from elsewhere: they must be fields, and must frame the body rightly.
@@ -93,6 +95,7 @@ impl StoredResponse {
         }
         has_length.then_some(Self {
             status,
+            has_backend_vary: has(&lines, &NEARSIDE_VARY),
             lines,
             has_date,
             body,
@@ -170,6 +173,10 @@ fn is_for_proxy(name: &HeaderName) -> bool {
         name.as_str(),
         "proxy-authenticate" | "proxy-authentication-info" | "proxy-authorization"
     )
+}
+
+fn has(lines: &[u8], wanted: &HeaderName) -> bool {
+    split(lines).any(|(name, _)| name.eq_ignore_ascii_case(wanted.as_ref()))
 }
 
 fn split(lines: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {

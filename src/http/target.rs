@@ -1,5 +1,7 @@
 //! Where a request says that it is going.
 
+use std::borrow::Cow;
+
 use http::header::HOST;
 use http::uri::{PathAndQuery, Scheme};
 use http::{HeaderValue, Method, Uri, Version};
@@ -31,6 +33,34 @@ pub fn address_to_origin(request: &mut Request) {
     }
 }
 
+/// `http://host?query` means `/?query` (RFC 9112 section 3.2.1). Every stage must see the same.
+#[inline]
+pub fn add_root_path(uri: &mut Uri) {
+    if let Some(query) = uri.path_and_query().filter(|own| own.as_str().starts_with('?')) {
+        let mut parts = uri.clone().into_parts();
+        parts.path_and_query = format!("/{}", query.as_str()).parse().ok();
+        *uri = Uri::from_parts(parts).unwrap_or_default();
+    }
+}
+
+/// One spelling for all that a server may read as the same target. Delimiters stay escaped.
+pub fn canonical(target: &str) -> Cow<'_, str> {
+    let Some((start, rest)) = target.split_once('%') else { return target.into() };
+    let mut text = start.to_owned();
+    for piece in rest.split('%') {
+        let escape = piece.split_at_checked(2).filter(|own| !own.0.starts_with('+'));
+        match escape.and_then(|(hex, tail)| Some((u8::from_str_radix(hex, 16).ok()?, hex, tail))) {
+            Some((byte, _, tail)) if byte.is_ascii_graphic() && !b"%/?#".contains(&byte) => {
+                text.push(byte.into());
+                text.push_str(tail);
+            }
+            Some((_, hex, tail)) => text.extend(["%", &hex.to_ascii_uppercase(), tail]),
+            None => text.extend(["%", piece]),
+        }
+    }
+    text.into()
+}
+
 /// The host, with the brackets of an IPv6 address, and the port.
 pub fn host_and_port(request: &Request) -> Option<(&str, u16)> {
     let authority = match request.uri().authority() {
@@ -60,6 +90,13 @@ pub fn has_dot_segment(path: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_empty_path_is_the_root() {
+        let mut uri = Uri::from_static("http://host?a=1");
+        add_root_path(&mut uri);
+        assert_eq!(uri.path_and_query().unwrap().as_str(), "/?a=1");
+    }
 
     #[test]
     fn dot_segments_are_found_however_they_are_spelled() {

@@ -51,6 +51,7 @@ pub fn schema() -> Json {
             "keepOnUninstall": flag,
         })),
         "webhook": section(&json!({ "port": port })),
+        "gatewayApi": flag,
         "preflight": flag,
         "replicas": count,
         "resources": object,

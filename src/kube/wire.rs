@@ -23,7 +23,10 @@ pub const HOST_PATH: &str = "/v1/host";
 #[cfg(feature = "control")]
 pub const LASTING_KEYS: u32 = 1;
 /// From this one on, it knows `WorkloadPolicy`, `allow`, `refusals`, `jwt.claims` and `tls.mode: observe`.
+#[cfg(feature = "control")]
 pub const WORKLOAD_KEYS: u32 = 2;
+/// From this one on, it knows `authorize`, `backends`, `sticky` and a Service's `rules`.
+pub const ROUTING_KEYS: u32 = 3;
 
 pub const HOLD: Duration = Duration::from_secs(10);
 pub const MAX_SERVICES: usize = 4096;
@@ -84,7 +87,9 @@ impl Own {
         }
         self.workloads.clone_from(&last.workloads);
         for (name, spec) in &last.policies {
-            if !self.policies.contains_key(name) || spec["inbound"].get("allow").is_some() {
+            let protects =
+                ["allow", "authorize"].iter().any(|key| spec["inbound"].get(key).is_some());
+            if !self.policies.contains_key(name) || protects {
                 self.policies.insert(name.clone(), spec.clone());
             }
         }
@@ -125,6 +130,9 @@ pub struct Service {
     pub caller: Option<Json>,
     /// Absent when it is for Kubernetes to choose the endpoint.
     pub endpoints: Option<Vec<PodEndpoint>>,
+    /// `RoutingRule`s, from its Gateway API routes. The state has each backend's Service too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rules: Option<Json>,
 }
 
 #[derive(Clone, Hash, Deserialize, Serialize)]

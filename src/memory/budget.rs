@@ -151,6 +151,11 @@ impl Reservation {
         adjust(&BUDGET.held, &mut self.0, bytes);
     }
 
+    /// By others, so that one body may be as large as its config allows.
+    pub fn is_budget_spent(&self) -> bool {
+        BUDGET.held().saturating_sub(self.0) >= BUDGET.max() || BUDGET.is_under(Pressure::Critical)
+    }
+
     /// Counts the work as skipped if it may not.
     pub fn may_grow(&self, work: OptionalWork) -> bool {
         BUDGET.has_room_for(work, self.0)

@@ -30,6 +30,11 @@ impl HeldBytes {
         true
     }
 
+    /// For work that a request cannot do without, and so may use all of the budget.
+    pub fn may_grow_for_needed_work(&self) -> bool {
+        self.bytes.len() < SMALL_BYTES || !self.reservation.is_budget_spent()
+    }
+
     pub fn extend(&mut self, piece: &[u8]) {
         self.bytes.extend_from_slice(piece);
         self.reservation.resize(self.bytes.capacity());

@@ -36,6 +36,16 @@ pub enum AddressSource {
     Endpoint,
     /// Taken from a request.
     Asked,
+    /// A server that the sidecar asks for itself, which may have a sidecar too.
+    Own,
+}
+
+/// When the last packet of TCP's handshake is sent. The server accepts only once it has that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum FinalAck {
+    AtOnce,
+    /// Or after 200 ms. A permissive `tcp` port takes a caller that is slow to speak for a plain one.
+    WithFirstBytes,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,10 +72,19 @@ impl Dialer {
         address: &Address,
         source: AddressSource,
     ) -> Result<Stream, DialError> {
+        self.connect(address, source, FinalAck::AtOnce).await
+    }
+
+    async fn connect(
+        &self,
+        address: &Address,
+        source: AddressSource,
+        ack: FinalAck,
+    ) -> Result<Stream, DialError> {
         match address {
-            Address::Ip(target) => self.first_to_answer(&[*target], source).await,
+            Address::Ip(target) => self.first_to_answer(&[*target], source, ack).await,
             Address::Name(host, port) => {
-                self.first_to_answer(&resolve(host, *port).await?, source).await
+                self.first_to_answer(&resolve(host, *port).await?, source, ack).await
             }
             Address::Unix(path) => in_time(connect_unix(path)).await.map(Stream::unix),
         }
@@ -78,20 +97,23 @@ impl Dialer {
         tls: Option<&Connector>,
         alpn: Alpn,
     ) -> Result<Stream, DialError> {
-        secure(self.dial(address, source).await?, address, tls, alpn).await
+        let is_mesh_tunnel = matches!(alpn, Alpn::Bytes) && tls.is_some_and(|tls| tls.is_mesh);
+        let ack = if is_mesh_tunnel { FinalAck::WithFirstBytes } else { FinalAck::AtOnce };
+        secure(self.connect(address, source, ack).await?, address, tls, alpn).await
     }
 
     async fn first_to_answer(
         &self,
         targets: &[SocketAddr],
         source: AddressSource,
+        ack: FinalAck,
     ) -> Result<Stream, DialError> {
         if targets.iter().any(|&target| self.is_own(target, source)) {
             return Err(DialError::OwnPort);
         }
         let mut first_failure = None;
         for target in targets {
-            match in_time(connect_tcp(*target, source)).await {
+            match in_time(connect_tcp(*target, source, ack)).await {
                 Ok(socket) => return Ok(Stream::tcp(socket)),
                 Err(failure) => first_failure = first_failure.or(Some(failure)),
             }
@@ -142,10 +164,18 @@ async fn in_time<T>(connect: impl Future<Output = io::Result<T>>) -> Result<T, D
     Ok(timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| DialError::TimedOut)??)
 }
 
-async fn connect_tcp(target: SocketAddr, source: AddressSource) -> io::Result<TcpStream> {
+async fn connect_tcp(
+    target: SocketAddr,
+    source: AddressSource,
+    ack: FinalAck,
+) -> io::Result<TcpStream> {
     let socket = if target.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     if source == AddressSource::App {
         kernel_queues::shorten_for_app(&socket);
+    }
+    if ack == FinalAck::WithFirstBytes {
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(&socket).set_tcp_quickack(false);
     }
     let socket = socket.connect(target).await?;
     // With nobody listening, the kernel can pick the target as the source port and connect the
@@ -166,5 +196,22 @@ async fn connect_unix(path: &std::path::Path) -> io::Result<UnixStream> {
             }
             connected => return connected,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[cfg(target_os = "linux")]
+    #[tokio::test]
+    async fn a_server_does_not_see_a_tunnel_before_its_first_bytes() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let (target, began) = (listener.local_addr().unwrap(), tokio::time::Instant::now());
+        let _client =
+            connect_tcp(target, AddressSource::Endpoint, FinalAck::WithFirstBytes).await.unwrap();
+        // On a stalled machine, the kernel may have stopped waiting.
+        assert!(listener.accept().is_err() || began.elapsed() > Duration::from_millis(100));
     }
 }

@@ -20,6 +20,8 @@ pub mod tls;
 mod tls_socket;
 pub mod tunnel;
 
+#[cfg(any(test, fuzzing))]
+pub use self::{link::properties::link_frames, packing::properties::http2_frames};
 pub use connections::{Connections, DrainPhase, Guard};
 pub use dial::{AddressSource, CONNECT_TIMEOUT, DialError, Dialer, OwnPort, secure};
 pub use gathered::GatheredStream;

@@ -32,7 +32,7 @@ pub async fn dial_in_mesh(address: &Address) -> Result<Option<Stream>, DialError
         (None, _) | (_, Address::Unix(_)) => return Ok(None),
     };
     let mut outcome = Ok(None);
-    for target in targets {
+    for target in targets.into_iter().filter(|own| !own.ip().is_loopback()) {
         let Some(tls) = mesh.tls_for(target).await else { continue };
         let (dialer, target) = (Dialer::default(), Address::Ip(target));
         outcome = dialer

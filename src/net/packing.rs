@@ -6,6 +6,9 @@
 //! hyper does not say which stream a body is. But a reader that waits has had all that its stream was
 //! given, so it is found by its count of bytes. A chance match only lets a frame through early.
 
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;

@@ -158,7 +158,12 @@ impl RedisSession {
             Ok(answer) => return Some(answer),
             Err(error) => error,
         };
-        if error.code().is_none() {
+        let is_unseen_cluster = matches!(self.connection, RedisConnection::Single(_))
+            && matches!(error.code(), Some("MOVED" | "ASK"));
+        if is_unseen_cluster {
+            let cause = "this is a Redis Cluster, and the user lacks `+cluster|slots`";
+            self.fail((redis::ErrorKind::InvalidClientConfig, cause).into());
+        } else if error.code().is_none() {
             self.fail(error);
         } else if let Some(left_out) = THROTTLE.admit(Instant::now()) {
             tracing::warn!(%error, left_out, "Redis refused a script");

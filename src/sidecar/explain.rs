@@ -5,7 +5,7 @@
 //!
 //! These stages decide nothing that can be told beforehand: `telemetry::request`, `telemetry::unsaved`,
 //! `telemetry::sent`, `survey`, `cors`, `shed::memory`, `deny::size`, `events`, `context::open`,
-//! `context::collect`, `context::writes`, `context::attach`, `cache::changes::stamp`,
+//! `context::collect`, `context::writes`, `context::attach`, `context::vary`, `cache::changes::stamp`,
 //! `cache::invalidation`, `reads::answer`, `http::loops`, `upstream::affinity`, `upstream::tunnel`.
 
 use std::cell::RefCell;
@@ -27,7 +27,9 @@ use crate::http::{
     StageVerdict,
 };
 use crate::route::Identity;
-use crate::{allow, batch, cache, caller, context, deny, limit, reads, shed, upstream};
+use crate::{
+    allow, authorize, backends, batch, cache, caller, context, deny, limit, reads, shed, upstream,
+};
 
 /// From a range that is kept for examples, so that no rule is likely to name it.
 const STRANGER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -96,6 +98,7 @@ impl PipelineExplainer {
         run.through("caller", caller::layer(catcher()), caller_of).await;
         run.through("classify", crate::http::classify::layer(catcher()), class_of).await;
         run.ask("limit", limit::explain);
+        run.ask("authorize", authorize::explain);
         run.ask("shed", shed::explain);
         run.ask("timeout", upstream::timeout::explain);
         Ok(run.end("app"))
@@ -107,6 +110,8 @@ impl PipelineExplainer {
         run.through("caller", caller::layer(catcher()), |_| None).await;
         run.through("caller", context::join::layer(catcher()), caller_of).await;
         run.through("classify", crate::http::classify::layer(catcher()), |_| None).await;
+        run.ask("backend", backends::explain);
+        run.through("backend", backends::layer(catcher()), |_| None).await;
         run.through("classify", reads::request::layer(catcher()), class_of).await;
         run.found.key =
             run.request.iter().flat_map(|own| own.route().sharing.describe(own)).collect();

@@ -7,7 +7,7 @@
 use tower::ServiceBuilder;
 
 use crate::http::Stage;
-use crate::{allow, cache, caller, context, cors, deny, events, http, limit};
+use crate::{allow, authorize, cache, caller, context, cors, deny, events, http, limit};
 use crate::{reads, shed, survey, telemetry, upstream};
 
 pub fn pipeline() -> impl Stage {
@@ -35,10 +35,14 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(limit::layer)
         // 413 for a body of unknown length. It holds bodies back, so only for admitted callers.
         .layer_fn(deny::size::layer)
+        // Asks a firewall or an auth service. After the limits, so that a flood never reaches it.
+        .layer_fn(|next| authorize::layer(next, upstream::send::service()))
         // Queues what the app cannot take at once, and answers 503 in an overload.
         .layer_fn(shed::layer)
         // Shapes the WebSocket or event stream that the app answers with.
         .layer_fn(events::layer)
+        // Marks an answer that was built on a canary, so that callers' caches keep it apart.
+        .layer_fn(context::vary::mark_layer)
         // Opens the scope that the app's own calls will join.
         .layer_fn(context::open::layer)
         // Tells a GraphQL query from a mutation, for the next stage.

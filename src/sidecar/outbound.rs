@@ -11,7 +11,9 @@
 use tower::ServiceBuilder;
 
 use crate::http::Stage;
-use crate::{batch, cache, caller, context, http, reads, shed, survey, telemetry, upstream};
+use crate::{
+    backends, batch, cache, caller, context, http, reads, shed, survey, telemetry, upstream,
+};
 
 pub fn pipeline() -> impl Stage {
     ServiceBuilder::new()
@@ -34,6 +36,10 @@ pub fn pipeline() -> impl Stage {
         // A read, a write or a stream. Only reads are shared by the stages below. It also notices
         // a login that is bound to the connection, such as NTLM.
         .layer_fn(http::classify::layer)
+        // Notes what has decided the backends, here or further down, for the request being served.
+        .layer_fn(context::vary::note_layer)
+        // Chooses the backend, which is part of every key.
+        .layer_fn(backends::layer)
         // Hashes the call, if its service is balanced by hash.
         .layer_fn(upstream::affinity::layer)
         // Notes repeats for `nearside advise`. Above all that could save a call.
@@ -62,7 +68,7 @@ pub fn pipeline() -> impl Stage {
         .layer_fn(upstream::timeout::layer)
         // Tries an idempotent call again.
         .layer_fn(upstream::retry::layer)
-        // Counts each try that leaves the pod.
+        // Counts each try that leaves the pod, and times it for its backend.
         .layer_fn(telemetry::sent::layer)
         // Chooses an endpoint, and sends it there on a pooled connection. A call that no app has
         // seen goes on to another endpoint, within the same try.

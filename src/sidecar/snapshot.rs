@@ -100,6 +100,7 @@ impl Snapshot {
     pub fn upholds_answers_of(&self, old: &Self) -> bool {
         self.config().caller.names_alike(&old.config().caller)
             && self.admits_as(old)
+            && self.config().inbound.authorize == old.config().inbound.authorize
             && old.directory.lasting_salts().is_subset(&self.directory.lasting_salts())
     }
 
@@ -167,7 +168,7 @@ impl Snapshot {
             endpoints: self
                 .directory
                 .endpoints()
-                .map(|(name, own)| (name.to_owned(), Arc::clone(own)))
+                .map(|(name, own)| (name, Arc::clone(own)))
                 .collect(),
             survey: Arc::clone(&self.common.survey),
             uncovered: self.common.allowlist.as_ref().map(|own| Arc::clone(&own.uncovered)),

@@ -156,6 +156,10 @@ impl WatchedCall {
         let name = ShapeName { service: &service, route, method, path, kind: &self.kind };
         let Some(shape) = shapes.of(name) else { return };
         shape.counts.calls += 1;
+        if self.open_write.is_some() {
+            let during = [self.sent, Instant::now()].map(|at| self.survey.micros(at));
+            shape.counts.latest.note_write(during);
+        }
         let hits =
             lookup.map_or(0, |own| repeats.note_lookup(own, self.survey.quota.resumed(), shape));
         if let Some(traced) =

@@ -5,6 +5,7 @@
 mod answer;
 mod call;
 mod callers;
+mod latest;
 mod quota;
 mod repeats;
 mod shapes;
@@ -14,6 +15,7 @@ pub mod view;
 
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
 
 use http::Method;
 use parking_lot::Mutex;
@@ -125,8 +127,16 @@ impl Survey {
         let (policies, config) =
             (config.services.iter().filter_map(policy).collect(), config.to_json());
         let calls = self.calls.lock();
-        let (shapes, other_shapes) =
-            calls.shapes.all().into_iter().partition(view::Shape::is_plain);
+        let mut shapes = calls.shapes.all();
+        let began = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .saturating_sub(self.began.elapsed());
+        let began = began.as_micros().try_into().unwrap_or_default();
+        for shape in &mut shapes {
+            shape.counts.latest.prepare_for_view(began);
+        }
+        let (shapes, other_shapes) = shapes.into_iter().partition(view::Shape::is_plain);
         View {
             version: 1,
             seconds,

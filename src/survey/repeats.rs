@@ -114,7 +114,12 @@ impl Repeats {
         counts.no_store += u64::from(lookup.says_no_store);
         counts.analytics.extend(lookup.analytics.iter().map(|&name| name.to_owned()));
 
-        let exact = self.by_slot.of(lookup.slot).play(&lookup, writes);
+        let played = self.by_slot.of(lookup.slot);
+        let during = [played.last.sent.min(lookup.sent), lookup.ended];
+        let exact = played.play(&lookup, writes);
+        if during[0] > resumed && exact.unchanged + exact.changed + exact.rewritten > 0 {
+            counts.latest.note_repeat(during, exact.unchanged == 0);
+        }
         // The two would be the same so far, and this halves the slots that they need.
         let lean = if counts.analytics.is_empty() {
             exact

@@ -9,6 +9,7 @@ use std::ops::AddAssign;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
+pub use super::latest::{Interval, Latest};
 use crate::config::AdvisedPolicy;
 use crate::telemetry::UncoveredCaller;
 
@@ -125,6 +126,7 @@ pub struct Counts {
     /// For each TTL, those that would have missed, like an earlier one of their burst.
     pub siblings_beyond_cache: [u64; 4],
     pub bursts: u64,
+    pub latest: Latest,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -230,5 +232,6 @@ impl AddAssign<&Self> for Counts {
         }
         self.siblings += other.siblings;
         self.bursts += other.bursts;
+        self.latest.extend(&other.latest);
     }
 }

@@ -8,7 +8,7 @@ use prometheus_client::metrics::exemplar::HistogramWithExemplars;
 use tokio::time::Instant;
 
 use super::log::Throttle;
-use super::table::{Labels, MetricFamily, Series, SeriesSet};
+use super::table::{Labels, MetricFamily, Series, SeriesSet, owned};
 use super::{Counter, METRICS, Record};
 use crate::http::grpc::Code;
 use crate::http::{Direction, Outcome, Problem, ProxyError, Response, ResponseClass};
@@ -29,12 +29,44 @@ const SECONDS: [f64; 14] =
 /// A series appears with its first event, so routes that are never called cost a scrape nothing.
 pub struct RouteMeter {
     labels: Labels,
+    families: &'static MeterFamilies,
     duration: OnceLock<Arc<Histogram>>,
     by_code: SeriesSet<{ CODES.len() + CLASSES }>,
     abandoned: Series,
     by_error: SeriesSet<{ ProxyError::COUNT }>,
     by_failure: SeriesSet<{ FailureReason::NAMES.len() }>,
     by_grpc_code: SeriesSet<{ Code::ALL.len() }>,
+}
+
+/// The metrics that a meter's series belong to.
+struct MeterFamilies {
+    requests: MetricFamily<Counter>,
+    duration: MetricFamily<Histogram>,
+    grpc_responses: MetricFamily<Counter>,
+    failures: MetricFamily<Counter>,
+    errors: MetricFamily<Counter>,
+}
+
+static OF_ROUTES: LazyLock<MeterFamilies> = LazyLock::new(|| MeterFamilies {
+    requests: METRICS.requests.clone(),
+    duration: METRICS.request_duration_seconds.clone(),
+    grpc_responses: METRICS.grpc_responses.clone(),
+    failures: METRICS.failures.clone(),
+    errors: METRICS.errors.clone(),
+});
+
+static OF_BACKENDS: LazyLock<MeterFamilies> = LazyLock::new(|| MeterFamilies {
+    requests: METRICS.backend_requests.clone(),
+    duration: METRICS.backend_request_duration_seconds.clone(),
+    grpc_responses: METRICS.backend_grpc_responses.clone(),
+    failures: METRICS.backend_failures.clone(),
+    errors: METRICS.backend_errors.clone(),
+});
+
+impl MetricFamily<Histogram> {
+    pub fn of_seconds(&self, labels: &[(&'static str, &str)]) -> Arc<Histogram> {
+        self.series_or(owned(labels), || Histogram::new(SECONDS.into_iter()))
+    }
 }
 
 /// Why a request counts as failed. It counts for one reason at most.
@@ -52,11 +84,19 @@ impl FailureReason {
 impl RouteMeter {
     /// The same labels give the same meter, so counts carry on across a reload.
     pub fn of(direction: Direction, service: &str, route: &str) -> Arc<Self> {
-        static METERS: LazyLock<MetricFamily<RouteMeter>> = LazyLock::new(MetricFamily::default);
         let labels = [("direction", direction.name()), ("service", service), ("route", route)];
-        let labels: Labels = labels.map(|(name, value)| (name, value.to_owned())).into();
+        Self::shared(owned(&labels), &OF_ROUTES)
+    }
+
+    pub(super) fn of_backend(labels: &[(&'static str, &str)]) -> Arc<Self> {
+        Self::shared(owned(labels), &OF_BACKENDS)
+    }
+
+    fn shared(labels: Labels, families: &'static MeterFamilies) -> Arc<Self> {
+        static METERS: LazyLock<MetricFamily<RouteMeter>> = LazyLock::new(MetricFamily::default);
         METERS.series_or(labels.clone(), || Self {
             labels,
+            families,
             duration: OnceLock::new(),
             by_code: SeriesSet::default(),
             abandoned: OnceLock::new(),
@@ -98,7 +138,9 @@ impl RouteMeter {
 
     /// Counts a request whose caller gave up after `waited`.
     pub fn record_abandoned(&self, is_grpc: bool, waited: Duration, record: Option<&Record>) {
-        self.abandoned.get_or_init(|| self.series(&METRICS.requests, "code", ABANDONED)).inc();
+        self.abandoned
+            .get_or_init(|| self.series(&self.families.requests, "code", ABANDONED))
+            .inc();
         self.count_failure(FailureReason::Abandoned);
         if is_grpc {
             self.count_grpc_code(Code::Cancelled);
@@ -112,14 +154,14 @@ impl RouteMeter {
     }
 
     pub fn count_error(&self, error: ProxyError) {
-        let create = || self.series(&METRICS.errors, "error", error.name());
+        let create = || self.series(&self.families.errors, "error", error.name());
         self.by_error[error as usize].get_or_init(create).inc();
     }
 
     fn time(&self, took: Duration, trace_id: Option<String>) {
         let create = || {
             let histogram = || Histogram::new(SECONDS.into_iter());
-            METRICS.request_duration_seconds.series_or(self.labels.clone(), histogram)
+            self.families.duration.series_or(self.labels.clone(), histogram)
         };
         let (at, exemplar) = trace_id.map(|id| (SystemTime::now(), [("trace_id", id)])).unzip();
         self.duration.get_or_init(create).observe(took.as_secs_f64(), exemplar, at);
@@ -149,7 +191,7 @@ impl RouteMeter {
         let listed = CODES.iter().position(|&code| code == status);
         let create = || {
             let code = listed.map_or_else(|| format!("{class}xx"), |_| status.as_str().to_owned());
-            self.series(&METRICS.requests, "code", &code)
+            self.series(&self.families.requests, "code", &code)
         };
         self.by_code[listed.unwrap_or(CODES.len() + class)].get_or_init(create).inc();
         if ResponseClass::of_status(status).is_failure() {
@@ -174,13 +216,14 @@ impl RouteMeter {
     }
 
     fn count_grpc_code(&self, code: Code) {
-        let create = || self.series(&METRICS.grpc_responses, "grpc_status", code.name());
+        let create = || self.series(&self.families.grpc_responses, "grpc_status", code.name());
         self.by_grpc_code[code as usize].get_or_init(create).inc();
     }
 
     fn count_failure(&self, reason: FailureReason) {
-        let create =
-            || self.series(&METRICS.failures, "reason", FailureReason::NAMES[reason as usize]);
+        let create = || {
+            self.series(&self.families.failures, "reason", FailureReason::NAMES[reason as usize])
+        };
         self.by_failure[reason as usize].get_or_init(create).inc();
     }
 

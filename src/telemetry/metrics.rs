@@ -53,6 +53,12 @@ metrics! {
     calls_sent: MetricFamily<Counter> = "Calls that left the pod";
     calls_saved: MetricFamily<Counter> = "Calls that needed no trip of their own, by remedy";
     calls_not_saved: MetricFamily<Counter> = "Calls that had to be sent, by reason";
+    backend_calls_asked: MetricFamily<Counter> = "Calls that a backend was chosen for, saved ones included";
+    backend_requests: MetricFamily<Counter> = "Tries that were sent to a backend, by status code";
+    backend_request_duration_seconds: MetricFamily<Histogram> = "Time from such a try to its response's headers";
+    backend_grpc_responses: MetricFamily<Counter> = "Such tries of gRPC calls, by their status";
+    backend_failures: MetricFamily<Counter> = "Such tries that failed, or were abandoned";
+    backend_errors: MetricFamily<Counter> = "Such tries that got no answer, by Proxy-Status error";
     observed_calls: MetricFamily<Counter> = "Calls that `enforce` would have saved, by how its answer compares";
     observed_refusals: MetricFamily<Counter> = "Requests that `enforce` would have refused";
     connections_accepted: MetricFamily<Counter> = "Connections accepted";
@@ -84,6 +90,9 @@ metrics! {
     revoked_connections: Counter = "Open connections that were closed because a new policy forbade them";
     untrusted_caller_headers: MetricFamily<Counter> = "Caller headers from a peer that is not in `caller.trust.identity`";
     deny_refusals: MetricFamily<Counter> = "Requests and connections refused by a deny rule";
+    authorize_checks: MetricFamily<Counter> = "Requests that an `authorize` rule applied to, by result";
+    authorize_duration_seconds: MetricFamily<Histogram> = "Time that an authorization server took to answer";
+    authorize_refusals: MetricFamily<Counter> = "Requests that an `authorize` rule refused";
     shed_refusals: MetricFamily<Counter> = "Requests refused with 503 because the app is overloaded";
     shed_limit: MetricFamily<Gauge> = "Requests that the app is given at once, or 0 when it is not limited";
     events: MetricFamily<Counter> = "Events on shaped streams, by what became of them";
@@ -153,6 +162,7 @@ impl Metrics {
                 self.observed_refusals.series(&[("kind", kind), ("rule", name)])
             }
             "allow" => self.allow_refusals.series(&[("policy", name)]),
+            "authorize" => self.authorize_refusals.series(&[("rule", name)]),
             "limit" => self.limit_refusals.series(&[("limit", name)]),
             _ => self.deny_refusals.series(&[("rule", name)]),
         }

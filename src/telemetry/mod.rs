@@ -1,5 +1,6 @@
 //! Traces, metrics and logs.
 
+pub mod backend;
 mod calls;
 mod counted;
 pub mod log;
@@ -21,7 +22,7 @@ pub mod unsaved;
 
 pub use calls::{CacheCounts, CallMeter};
 pub use counted::Counted;
-pub use meter::RouteMeter;
+pub use meter::{Histogram, RouteMeter};
 pub use metrics::METRICS;
 pub use peers::{PeerMeter, PeerMeters};
 pub use prometheus_client::metrics::counter::Counter;

@@ -152,6 +152,11 @@ impl Drop for Record {
             self.log();
         }
         if let Some((exporter, span)) = self.tracer.exporter.as_ref().zip(self.span.as_ref()) {
+            let notes = span.notes.lock();
+            // A batch's first lookup has a reason, since the bulk call is sent in its place.
+            let remedy = notes.remedy.filter(|_| notes.reason.is_none());
+            drop(notes);
+            remedy.inspect(|own| exporter.add(|| traces::saved_span(self, span, *own)));
             exporter.add(|| traces::span(self, span));
         }
     }

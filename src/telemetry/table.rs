@@ -16,6 +16,10 @@ use super::Counter;
 
 pub type Labels = Arc<[(&'static str, String)]>;
 
+pub fn owned(labels: &[(&'static str, &str)]) -> Labels {
+    labels.iter().map(|&(name, value)| (name, value.to_owned())).collect()
+}
+
 /// A counter that appears with its first event.
 pub type Series = OnceLock<Arc<Counter>>;
 
@@ -39,10 +43,7 @@ impl<M> MetricFamily<M> {
     where
         M: Default,
     {
-        self.series_or(
-            labels.iter().map(|&(name, value)| (name, value.to_owned())).collect(),
-            M::default,
-        )
+        self.series_or(owned(labels), M::default)
     }
 
     pub(super) fn series_or(&self, labels: Labels, create: impl FnOnce() -> M) -> Arc<M> {

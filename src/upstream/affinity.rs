@@ -3,9 +3,8 @@
 
 use tower::service_fn;
 
-use super::balance::stable_hash;
 use crate::config::HashBy;
-use crate::http::{Outcome, Request, Stage};
+use crate::http::{Outcome, Request, Stage, stable_hash};
 
 pub fn layer(next: impl Stage) -> impl Stage {
     service_fn(move |request| serve(request, next))

@@ -53,7 +53,8 @@ impl ClientPolicy {
 
 impl<'a> Backend<'a> {
     pub fn new(route: &'a Route, destination: &'a Destination) -> Self {
-        Self { destination, policy: route.policy::<ClientPolicy>().map(Arc::as_ref) }
+        let policies = destination.backend().map_or(&route.policies, |own| &own.policies);
+        Self { destination, policy: policies.get::<ClientPolicy>().map(Arc::as_ref) }
     }
 
     pub fn of(request: &'a Request) -> Self {
@@ -63,8 +64,11 @@ impl<'a> Backend<'a> {
     /// `None` when there are endpoints to choose from.
     pub fn address(self) -> Option<&'a Address> {
         match self.destination {
-            Destination::Endpoints => None,
-            Destination::App(own) | Destination::Asked(own) | Destination::Pod(own, _) => Some(own),
+            Destination::Endpoints | Destination::Backend(_) => None,
+            Destination::App(own)
+            | Destination::Asked(own)
+            | Destination::Own(own)
+            | Destination::Pod(own, _) => Some(own),
         }
     }
 
@@ -90,7 +94,8 @@ impl<'a> Backend<'a> {
     pub fn source(self) -> AddressSource {
         match self.destination {
             Destination::App(_) => AddressSource::App,
-            Destination::Endpoints => AddressSource::Endpoint,
+            Destination::Endpoints | Destination::Backend(_) => AddressSource::Endpoint,
+            Destination::Own(_) => AddressSource::Own,
             Destination::Asked(_) | Destination::Pod(..) => AddressSource::Asked,
         }
     }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::endpoints::Endpoint;
+use crate::http::mix_bits;
 
 /// Latencies within this factor, or this many seconds, count as equal.
 const SAME_LATENCY_FACTOR: f64 = 2.0;
@@ -25,15 +26,6 @@ pub struct Choice<'a> {
     pub tried: &'a [u64],
     pub warm_up: Duration,
     pub now: Instant,
-}
-
-/// The same in every sidecar, so that all send one customer to the same endpoint.
-pub fn stable_hash(parts: &[&[u8]]) -> u64 {
-    let mut hasher = blake3::Hasher::new();
-    for part in parts {
-        hasher.update(part).update(b"\n");
-    }
-    u64::from_be_bytes(*hasher.finalize().as_bytes().first_chunk().unwrap_or(&[0; 8]))
 }
 
 impl<'a> Choice<'a> {
@@ -83,7 +75,7 @@ impl<'a> Choice<'a> {
         // A warming endpoint takes over its keys a few at a time, and keeps each.
         let key_fraction = f64::from(key.to_le_bytes()[0]) / 256.0;
         let rank = |one: &&Arc<Endpoint>| {
-            (one.load() < bound, key_fraction < self.warmth(one), mix(key ^ one.hash))
+            (one.load() < bound, key_fraction < self.warmth(one), mix_bits(key ^ one.hash))
         };
         usable.into_iter().max_by_key(rank)
     }
@@ -103,11 +95,4 @@ impl<'a> Choice<'a> {
     fn warmth(&self, one: &Endpoint) -> f64 {
         one.health.lock().warmth(self.warm_up, self.now)
     }
-}
-
-/// The finishing step of SplitMix64.
-fn mix(mut bits: u64) -> u64 {
-    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
 }

@@ -10,7 +10,10 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::future::join_all;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
+use hickory_resolver::lookup_ip::LookupIp;
+use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::proto::op::Query;
 use hickory_resolver::{Resolver, TokioResolver};
 use tokio::time::{Instant, sleep};
 
@@ -28,6 +31,10 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(SHORTEST_TTL)
     .with_max_delay(LONGEST_PAUSE_AFTER_FAILURE)
     .without_max_times();
+
+/// The query that last answered for each name, and the settings under which it did.
+pub(super) type AnsweredQueries =
+    parking_lot::Mutex<(Option<config::Dns>, BTreeMap<String, Query>)>;
 
 /// Builds its resolver when the first name needs one.
 pub struct Discovery {
@@ -56,6 +63,11 @@ impl Discovery {
             endpoints.set(fixed.iter().cloned(), Instant::now());
         }
         endpoints.set_pending(names.len());
+        let mut answered = endpoints.answered.lock();
+        if answered.0 != self.config {
+            *answered = (self.config.clone(), BTreeMap::new());
+        }
+        drop(answered);
         let (endpoints, found) = (Arc::clone(endpoints), RefCell::default());
         let watcher = Rc::new(DnsWatcher { resolver, endpoints, fixed, names, found });
         Some(spawn_owned(async move {
@@ -110,9 +122,15 @@ impl DnsWatcher {
         let [succeeded, failed] =
             ["ok", "failed"].map(|result| METRICS.dns_lookups.series(&[("result", result)]));
         let mut backoff = BACKOFF.build();
+
         loop {
-            match self.resolver.lookup_ip(&**host).await {
+            match self.look_up(host).await {
                 Ok(lookup) => {
+                    self.endpoints
+                        .answered
+                        .lock()
+                        .1
+                        .insert(host.to_string(), lookup.query().clone());
                     succeeded.inc();
                     self.note(
                         at,
@@ -133,6 +151,20 @@ impl DnsWatcher {
                 }
             }
         }
+    }
+
+    /// The resolver tries the next search domain after any error, so a server's failure could move
+    /// the service to another domain's host. Once a full name has answered, only its absence does.
+    async fn look_up(&self, host: &str) -> Result<LookupIp, NetError> {
+        let answered = self.endpoints.answered.lock().1.get(host).cloned();
+        if let Some(query) = answered.filter(|own| own.name().is_fqdn()) {
+            // By its type, since `lookup_ip` hides one type's failure behind the other's absence.
+            match self.resolver.lookup(query.name().clone(), query.query_type()).await {
+                Err(error) if error.is_no_records_found() => {}
+                other => return other.map(LookupIp::from),
+            }
+        }
+        self.resolver.lookup_ip(host).await
     }
 
     fn note(&self, at: usize, addresses: Option<Vec<Address>>) {

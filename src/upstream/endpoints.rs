@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use super::balance::{self, Choice};
+use super::balance::Choice;
 use super::failure;
 use super::health::{Health, HealthSample};
-use crate::http::{Problem, ProxyError, ResponseClass};
+use crate::http::{Destination, Problem, ProxyError, ResponseClass, stable_hash};
 use crate::route::Address;
 use crate::telemetry::{Counter, Gauge, METRICS};
 
@@ -29,6 +29,8 @@ pub struct Endpoints {
     pending: AtomicU32,
     /// Whether any endpoint is given as a DNS name.
     has_names: AtomicBool,
+    /// It outlasts a reload, as the endpoints do.
+    pub(super) answered: Arc<super::discovery::AnsweredQueries>,
     changed: Notify,
     warm_up: Duration,
     ejections: Arc<Counter>,
@@ -70,16 +72,21 @@ pub struct EndpointCall<'a> {
 
 impl Endpoints {
     /// Endpoints that `previous` also has keep their health and warm-up state.
-    pub fn new(service: &str, warm_up: Option<Duration>, previous: Option<&Self>) -> Self {
+    pub fn new(
+        labels: &[(&'static str, &str)],
+        warm_up: Option<Duration>,
+        previous: Option<&Self>,
+    ) -> Self {
         let count =
-            |state| METRICS.upstream_endpoints.series(&[("service", service), ("state", state)]);
+            |state| METRICS.upstream_endpoints.series(&[labels, &[("state", state)]].concat());
         Self {
             current: previous.map(|old| old.current.load_full()).unwrap_or_default().into(),
             pending: AtomicU32::new(0),
             has_names: AtomicBool::new(false),
+            answered: previous.map(|old| Arc::clone(&old.answered)).unwrap_or_default(),
             changed: Notify::new(),
             warm_up: warm_up.unwrap_or(WARM_UP),
-            ejections: METRICS.upstream_ejections.series(&[("service", service)]),
+            ejections: METRICS.upstream_ejections.series(labels),
             counts: ["in_use", "out"].map(count),
         }
     }
@@ -107,9 +114,9 @@ impl Endpoints {
     }
 
     /// At the least, since one pod may have an address in each family.
-    pub fn count_pods(&self) -> usize {
-        let all = self.current.load();
-        let is_v6 = |own: &&Arc<Endpoint>| matches!(own.address, Address::Ip(SocketAddr::V6(_)));
+    pub fn count_pods<'a>(sets: impl Iterator<Item = &'a Arc<Self>>) -> usize {
+        let all: HashSet<_> = sets.flat_map(|own| own.addresses()).collect();
+        let is_v6 = |own: &&Address| matches!(own, Address::Ip(SocketAddr::V6(_)));
         let over_v6 = all.iter().filter(is_v6).count();
         over_v6.max(all.len() - over_v6)
     }
@@ -119,9 +126,12 @@ impl Endpoints {
     }
 
     /// Why there is no endpoint to send a call to.
-    pub(super) fn why_none(&self) -> Problem {
+    pub(super) fn why_none(&self, destination: &Destination) -> Problem {
         if self.has_names.load(Ordering::Acquire) {
             failure::unresolved()
+        } else if destination.backend().is_some() {
+            // Gateway API asks for a 503.
+            Problem::unavailable("the backend has no endpoint that is ready")
         } else {
             failure::none_ready()
         }
@@ -237,7 +247,7 @@ impl Endpoints {
 
 impl Endpoint {
     fn new(address: Address, warming_since: Option<Instant>) -> Arc<Self> {
-        let hash = balance::stable_hash(&[address.to_string().as_bytes()]);
+        let hash = stable_hash(&[address.to_string().as_bytes()]);
         Arc::new(Self {
             address,
             hash,
@@ -300,7 +310,7 @@ mod tests {
     }
 
     fn three() -> Endpoints {
-        let endpoints = Endpoints::new("", None, None);
+        let endpoints = Endpoints::new(&[], None, None);
         endpoints.set(at(0..3), Instant::now());
         endpoints
     }
@@ -378,7 +388,7 @@ mod tests {
         let endpoints = three();
         let call = |key: u32| {
             endpoints
-                .begin_call(Some(balance::stable_hash(&[&key.to_be_bytes()])), &[], Instant::now())
+                .begin_call(Some(stable_hash(&[&key.to_be_bytes()])), &[], Instant::now())
                 .unwrap()
         };
         let held: Vec<_> = (0..90).map(|_| call(7)).collect();

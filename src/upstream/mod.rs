@@ -25,5 +25,7 @@ pub use self::discovery::Discovery;
 pub use self::endpoints::{EndpointState, Endpoints};
 #[cfg(any(test, fuzzing))]
 pub use self::h1::properties;
+#[cfg(any(test, fuzzing))]
+pub use self::h2::http2_probe;
 pub use self::peer_status::PeerStatus;
 pub use self::pool::Pools;

@@ -15,7 +15,7 @@ use super::{failure, h1, h2};
 use crate::config::{self, HumanDuration};
 use crate::http::{Problem, ProxyError, Request};
 use crate::net::tls::{Alpn, Connector};
-use crate::net::{AddressSource, DialError, Dialer, Stream};
+use crate::net::{AddressSource, DialError, Dialer, Stream, dial_in_mesh, secure};
 use crate::route::Address;
 
 /// Well under the idle timeouts of load balancers and NAT, which drop a connection silently.
@@ -130,7 +130,7 @@ impl Pools {
             _ if self.is_private => MAX_PRIVATE_POOLS,
             // Addresses taken from requests must not crowd out the app and the endpoints.
             AddressSource::Asked => MAX_POOLS,
-            AddressSource::App | AddressSource::Endpoint => 4 * MAX_POOLS,
+            AddressSource::App | AddressSource::Endpoint | AddressSource::Own => 4 * MAX_POOLS,
         };
         if pools.len() < max_pools {
             pools.entry(address.clone()).or_default().push(Rc::clone(&pool));
@@ -240,6 +240,13 @@ impl Pool {
             Alpn::Http1 if self.is_mesh() && !self.is_private => {
                 Box::pin(self.links.connect(dial(Alpn::LinkOrHttp1))).await
             }
+            _ if self.source == AddressSource::Own => match Box::pin(dial_in_mesh(&self.address))
+                .await
+            {
+                Ok(Some(stream)) => secure(stream, &self.address, self.tls.as_deref(), alpn).await,
+                Ok(None) => dial(alpn).await,
+                Err(error) => Err(error),
+            },
             _ => dial(alpn).await,
         };
         dialled

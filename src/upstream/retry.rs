@@ -131,8 +131,9 @@ fn backoff() -> ExponentialBuilder {
 
 fn may_repeat(request: &Request) -> bool {
     let (method, headers) = (request.method(), request.headers());
-    // A write with a safe method is a GraphQL mutation in a GET.
-    (request.class() != RequestClass::Write || (method.is_idempotent() && !method.is_safe()))
+    // On a GraphQL route the document says what a request does, whatever its method.
+    let is_idempotent = method.is_idempotent() && !request.route().is_graphql;
+    (request.class() != RequestClass::Write || is_idempotent)
         && !(headers.contains_key(EXPECT) || headers.contains_key(UPGRADE))
         // A login is good on one connection only, so its steps cannot be sent elsewhere.
         && !request.hints().is_connection_bound
@@ -143,6 +144,8 @@ fn is_worth_retrying(outcome: &Outcome, has_choice: bool) -> bool {
         matches!(ResponseClass::of(outcome), ResponseClass::NotSent | ResponseClass::Unknown);
     may_pass
         && match outcome {
+            // The server has said when to try again, or not to, and a gRPC client obeys that.
+            Ok(response) if response.headers().contains_key("grpc-retry-pushback-ms") => false,
             // Respect `Retry-After`, unless the retry can go to another endpoint.
             Ok(response) => has_choice || !response.headers().contains_key(RETRY_AFTER),
             Err(problem) => {

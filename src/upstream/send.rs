@@ -107,7 +107,7 @@ async fn balance(mut request: Request) -> Outcome {
         let Some(mut call) =
             pinned.take().map(|own| endpoints.begin_call_at(own, now)).or_else(choose)
         else {
-            return last.unwrap_or_else(|| Err(endpoints.why_none()));
+            return last.unwrap_or_else(|| Err(endpoints.why_none(request.destination())));
         };
         call.times_out_at = hints.times_out_at;
         tried.borrow_mut().push(call.endpoint.hash);

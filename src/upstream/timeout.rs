@@ -21,7 +21,7 @@ pub fn layer(next: impl Stage) -> impl Stage {
 }
 
 pub fn explain(request: &Request) -> Option<StageVerdict> {
-    let limit = request.route().policy::<TimeoutPolicy>()?.0;
+    let limit = limit_of(request)?;
     Some(StageVerdict::passes(format!(
         "504 if no answer begins in {}",
         crate::config::HumanDuration(limit)
@@ -29,9 +29,18 @@ pub fn explain(request: &Request) -> Option<StageVerdict> {
 }
 
 fn serve(request: Request, next: impl Stage) -> impl Future<Output = Outcome> {
-    match request.route().policy::<TimeoutPolicy>().map(|own| own.0) {
+    match limit_of(&request) {
         Some(limit) => detour(within(limit, request, next)),
         None => next.pass_on(request),
+    }
+}
+
+/// A Gateway API rule's timeout comes with the backend, and replaces the route's. Zero means none.
+#[inline]
+fn limit_of(request: &Request) -> Option<Duration> {
+    match request.destination().backend().and_then(|own| own.policies.get::<TimeoutPolicy>()) {
+        Some(of_rule) => Some(of_rule.0).filter(|limit| !limit.is_zero()),
+        None => request.route().policy::<TimeoutPolicy>().map(|own| own.0),
     }
 }
 

@@ -64,5 +64,5 @@ pub async fn connect(route: &Route, destination: &Destination) -> Result<Stream,
         }
         tried.push(call.endpoint.hash);
     }
-    Err(problem.unwrap_or_else(|| endpoints.why_none()))
+    Err(problem.unwrap_or_else(|| endpoints.why_none(destination)))
 }

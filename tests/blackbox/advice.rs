@@ -15,7 +15,7 @@ use crate::demo::Demo;
 use crate::support::{Call, Origin, Sidecar, all, eventually, nearside, reply};
 
 /// What it prints, which `check` must accept.
-fn advise(admins: &[SocketAddr], flags: &[&str]) -> String {
+pub fn advise(admins: &[SocketAddr], flags: &[&str]) -> String {
     let admins = admins.iter().map(|admin| format!("--admin={admin}"));
     let output = nearside().arg("advise").args(admins).args(flags).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -23,17 +23,17 @@ fn advise(admins: &[SocketAddr], flags: &[&str]) -> String {
     std::fs::write(&file, &output.stdout).unwrap();
     let (advice, checked) = (
         String::from_utf8(output.stdout).unwrap(),
-        nearside().arg("check").arg(file.path()).output().unwrap(),
+        nearside().arg("check").arg(file.path()).env("KEY", "k".repeat(32)).output().unwrap(),
     );
     assert!(checked.status.success(), "{}\n{advice}", String::from_utf8_lossy(&checked.stderr));
     advice
 }
 
-fn parsed(yaml: &str) -> Value {
+pub fn parsed(yaml: &str) -> Value {
     serde_saphyr::from_str(yaml).unwrap()
 }
 
-fn predicted(advice: &str) -> f64 {
+pub fn predicted(advice: &str) -> f64 {
     let (_, rest) = advice.split_once("Predicted saving: ").unwrap();
     rest.split('%').next().unwrap().parse().unwrap()
 }

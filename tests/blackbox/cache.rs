@@ -4,6 +4,7 @@ mod coalescing;
 mod invalidation;
 mod sharing;
 mod standard;
+mod versions;
 
 use crate::support::{Origin, Sidecar, eventually, reply};
 

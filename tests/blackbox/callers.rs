@@ -1,46 +1,14 @@
 //! Who a request is from: cookies, queries and tokens.
 
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
+use aws_lc_rs::signature::KeyPair;
 use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
-use ring::signature::{Ed25519KeyPair, KeyPair};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::support::{Authority, Call, DeadPort, Origin, Program, Sidecar, eventually, reply};
-
-struct Key(&'static str, Ed25519KeyPair);
-
-impl Key {
-    fn new(id: &'static str) -> Self {
-        Self(id, Ed25519KeyPair::from_seed_unchecked(&rand::random::<[u8; 32]>()).unwrap())
-    }
-
-    fn jwks(&self) -> String {
-        let x = BASE64.encode(self.1.public_key());
-        let own = json!({ "kty": "OKP", "crv": "Ed25519", "kid": self.0, "x": x });
-        json!({ "keys": [{ "kty": "unheard-of" }, own] }).to_string()
-    }
-
-    /// A good token, but for `changes`.
-    fn token(&self, changes: &Value) -> String {
-        self.signed(&json!({ "alg": "EdDSA", "kid": self.0 }), changes)
-    }
-
-    fn signed(&self, header: &Value, changes: &Value) -> String {
-        let mut claims =
-            json!({ "iss": "id", "aud": ["web", "api"], "exp": now() + 600, "sub": "ann" });
-        claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-        let text = [header, &claims].map(|part| BASE64.encode(part.to_string())).join(".");
-        format!("{text}.{}", BASE64.encode(self.1.sign(text.as_bytes())))
-    }
-}
-
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
-}
+use crate::support::{
+    Authority, Call, DeadPort, Key, Origin, Program, Sidecar, eventually, reply, unix_time,
+};
 
 fn config(app: &Origin, caller: &str, limits: &str) -> String {
     format!(
@@ -121,8 +89,8 @@ async fn a_required_token_is_refused_with_401_and_the_reason() {
         (key.token(&json!({ "iss": null })), "issuer"),
         (key.token(&json!({ "aud": "web" })), "audience"),
         (key.token(&json!({ "aud": null })), "audience"),
-        (key.token(&json!({ "exp": now() - 60 })), "expired"),
-        (key.token(&json!({ "nbf": now() + 300 })), "not valid yet"),
+        (key.token(&json!({ "exp": unix_time() - 60 })), "expired"),
+        (key.token(&json!({ "nbf": unix_time() + 300 })), "not valid yet"),
     ] {
         let refusal = sidecar.get("/").bearer(&token).await;
         assert_eq!(
@@ -367,4 +335,26 @@ async fn a_second_cookie_does_not_lift_a_limit_that_spares_the_unnamed() {
     let sidecar = Sidecar::start(&config(&app, "customer: { cookie: org }", limit)).await;
     assert_eq!(admitted(sidecar.get("/").header("cookie", "org=a; org=b")).await, 2);
     assert!(admitted(sidecar.get("/")).await > 4);
+}
+
+#[tokio::test]
+async fn an_issuer_can_withdraw_its_last_key_and_an_empty_one_verifies_nothing() {
+    let (app, key) = (Origin::counting(&[]).await, Key::new("k"));
+    let published = Arc::new(Mutex::new(key.jwks()));
+    let own = Arc::clone(&published);
+    let issuer =
+        Origin::new(move |_| std::future::ready(reply(200, &[], own.lock().unwrap().clone())))
+            .await;
+    let jwt = format!(
+        "jwt: {{ jwks: 'http://{issuer}/', required: true, refresh: 1s, from: [{{ header: authorization }}, {{ cookie: t }}] }}"
+    );
+    let (sidecar, token) = (Sidecar::start(&config(&app, &jwt, "")).await, key.token(&json!({})));
+    let by_cookie = || sidecar.get("/").header("cookie", &format!("t={token}"));
+    assert_eq!(by_cookie().header("authorization", "Basic YTpi").status().await, 200);
+    assert_eq!(by_cookie().bearer("not.a.token x").status().await, 401);
+
+    *published.lock().unwrap() =
+        json!({ "keys": [{ "kty": "OKP", "crv": "Ed25519", "x": "" }] }).to_string();
+    sidecar.await_log("the issuer's key number 1 cannot be used: `x` is too short").await;
+    eventually("a refusal", async || by_cookie().status().await != 200).await;
 }

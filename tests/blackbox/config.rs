@@ -21,7 +21,7 @@ fn check_files(files: &[(&str, &[u8])]) -> Result<Value, String> {
     let output =
         command.env("TEST_PORT", "8080").env("TEST_SLY", "a\nworkers: 9").output().unwrap();
     match output.status.code() {
-        Some(0) if output.stdout.ends_with(b"ServicePolicy\n") => Ok(Value::Null),
+        Some(0) if output.stdout.ends_with(b"Policy\n") => Ok(Value::Null),
         Some(0) => Ok(serde_json::from_slice(&output.stdout).unwrap()),
         Some(1) => Err(String::from_utf8(output.stderr).unwrap()),
         _ => panic!("{output:?}"),
@@ -224,6 +224,10 @@ fn the_examples_and_the_samples_in_the_docs_are_valid() {
     for page in files("docs", "md").chain(files("", "md")) {
         for block in fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {
             let sample = block.split("```").next().unwrap();
+            // `docs.rs` runs those that name their file.
+            if sample.starts_with("# ") && sample.lines().next().unwrap().contains(".yaml") {
+                continue;
+            }
             if let Err(error) = check(sample.trim_start_matches("version: 1\n")) {
                 panic!("{}:\n{error}", page.display());
             }

@@ -3,6 +3,7 @@
 mod carrying;
 mod composed;
 mod facts;
+mod messages;
 mod opentelemetry;
 mod travel;
 mod trust;

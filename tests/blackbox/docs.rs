@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::support::{Origin, Program, Sidecar, all, eventually, nearside};
+use crate::support::{Program, nearside};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     let docs = std::fs::read_dir(format!("{ROOT}/docs")).unwrap().map(|file| file.unwrap().path());
     let pages = docs.filter(|path| path.extension().is_some_and(|own| own == "md"));
-    pages.chain([format!("{ROOT}/README.md").into()]).map(|path| {
+    let at_root =
+        ["README", "CONTRIBUTING", "SECURITY"].map(|name| format!("{ROOT}/{name}.md").into());
+    pages.chain(at_root).map(|path| {
         let text = std::fs::read_to_string(&path).unwrap();
         (path, text)
     })
@@ -64,7 +66,8 @@ fn every_command_has_real_flags_and_names_real_files() {
                 ["nearside ", "cargo run --release -- "].map(|own| command.strip_prefix(own));
             for arguments in ours.into_iter().flatten() {
                 // What comes before it is read first.
-                let words = arguments.split_whitespace().take_while(|word| *word != "|");
+                let words =
+                    arguments.split_whitespace().take_while(|word| !["|", "2"].contains(word));
                 let output = nearside().args(words).arg("--help").output().unwrap();
                 assert!(output.status.success(), "{command}");
                 checked += 1;
@@ -74,36 +77,28 @@ fn every_command_has_real_flags_and_names_real_files() {
     assert!(checked > 8);
 }
 
+/// Every block of these is run, and of the others only the opening example.
+const TUTORIALS: [&str; 4] = ["try", "one-app", "adopting", "savings"];
+/// For contributors, or only a list of pages or words.
+const WITHOUT_EXAMPLE: [&str; 5] = ["README", "architecture", "glossary", "performance", "testing"];
+
 #[tokio::test]
-#[ignore = "needs curl"]
-async fn the_readmes_quickstart_does_what_it_says() {
-    let (app, customers) = (Origin::counting(&[]).await, Origin::counting(&[]).await);
-    let config =
-        include_str!("../../config/quickstart.yaml").replace(":6470", ":0").replace(":6471", ":0");
-    let sidecar = Sidecar::start_with(&config, |command, _| {
-        command.env("APP", app.to_string()).env("CUSTOMERS", customers.to_string());
-    })
-    .await;
-    let curls = commands(include_str!("../../README.md")).filter(|line| line.starts_with("curl"));
-    for (command, expected) in
-        curls.zip(["429 Too Many", "nearside; hit", "nearside_calls_saved_total"])
-    {
-        let ports = [("6470", "inbound.ports.0"), ("6471", "outbound"), ("6472", "admin")];
-        let command = ports.iter().fold(
-            command.replace("curl", "curl -s").replace(": ", ":").replace('\'', ""),
-            |command, (port, listener)| {
-                command
-                    .replace(&format!("localhost:{port}"), &sidecar.address(listener).to_string())
-            },
-        );
-        // Several at once, since the limit is on a rate.
-        let several = || {
-            all((0..8).map(|_| {
-                let command = command.clone();
-                async move { Program::output(&command).await }
-            }))
-        };
-        eventually(expected, async || several().await.concat().contains(expected)).await;
+#[ignore = "needs unshare, ip, curl, redis-server, promtool, and python3 with the examples' packages"]
+async fn each_page_opens_with_an_example_that_works_as_written() {
+    let sources = std::fs::read_dir(format!("{ROOT}/tests/cluster")).unwrap();
+    let on_cluster: String =
+        sources.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
+    let manual = pages().filter(|(path, _)| path.parent().unwrap().ends_with("docs"));
+    let names = manual.map(|(path, _)| path.file_stem().unwrap().to_str().unwrap().to_owned());
+    let mut checked = 0;
+    for name in names {
+        if WITHOUT_EXAMPLE.contains(&&*name) || on_cluster.contains(&format!("docs/{name}.md\")")) {
+            continue;
+        }
+        let binary = nearside().get_program().to_str().unwrap().to_owned();
+        let blocks = if TUTORIALS.contains(&&*name) { "--all" } else { "" };
+        Program::output(&format!("python3 page.py {binary} {ROOT}/docs/{name}.md {blocks}")).await;
+        checked += 1;
     }
-    assert!(app.calls() > 0 && customers.calls() > 0);
+    assert!(checked > 25);
 }

@@ -1,113 +1,86 @@
-//! The eight-call system with every feature on, while all around it breaks.
+//! A system of twelve pods, with every protocol and feature on, while all around it breaks.
 //!
-//! `NEARSIDE_SEED` chooses the faults. `NEARSIDE_SOAK=1` makes it the soak, which also watches memory.
+//! `NEARSIDE_SEED` chooses the faults. `NEARSIDE_SOAK` makes it a soak of so many minutes.
 
 mod apps;
+mod callers;
+mod disturb;
+mod ledger;
+mod server;
 mod soak;
+mod streams;
 mod system;
+mod wire;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
-use self::apps::{Ledger, Pool, Tag};
+use self::callers::Caller;
+use self::ledger::Ledger;
 use self::soak::Soak;
 use self::system::System;
+use crate::support::Redis;
 
-const CALLERS: u64 = 6;
-const TIME: Duration = Duration::from_secs(25);
+/// How many, and how long each waits between its requests.
+const CALLERS: (u64, Duration) = (6, Duration::from_millis(30));
+/// For one round of the faults, and for all that it should show.
+const LONGEST_RUN: Duration = Duration::from_mins(4);
 
-fn setting(name: &str, otherwise: u64) -> u64 {
-    std::env::var(name).map_or(otherwise, |text| text.parse().unwrap())
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap())
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn no_fault_makes_an_answer_wrong_a_write_double_or_anything_hang_or_leak() {
-    let seed = setting("NEARSIDE_SEED", 1);
-    let mut soak = (setting("NEARSIDE_SOAK", 0) == 1).then(Soak::default);
-    let ledger = Arc::new(Ledger::new(seed));
-    let mut system = System::start(&ledger, soak.is_some()).await;
+    let seed = setting("NEARSIDE_SEED").unwrap_or(1);
+    let random = |stream| StdRng::seed_from_u64(seed << 16 | stream);
+    let mut soak = setting("NEARSIDE_SOAK").map(Soak::of_minutes);
+    let (ledger, mut redis) = (Arc::new(Ledger::new()), Redis::cluster(3, true).await);
+    let mut system = System::start(&ledger, &redis[0], soak.is_some()).await;
     let at_rest = system.holdings().await;
 
-    let (began, is_over) = (Instant::now(), Arc::<AtomicBool>::default());
-    let caller = |at| {
-        let (ledger, is_over) = (Arc::clone(&ledger), Arc::clone(&is_over));
-        tokio::spawn(call_until(is_over, system.entrance(), ledger, seed << 16 | at))
-    };
-    let callers: Vec<_> =
-        (0..if soak.is_some() { soak::CALLERS } else { CALLERS }).map(caller).collect();
-    let (mut random, mut turn) = (StdRng::seed_from_u64(seed), 0);
-    while !is_over.load(Ordering::Relaxed) {
-        sleep(Duration::from_millis(random.random_range(200..800))).await;
-        system.disturb(turn, &mut random).await;
-        turn += 1;
-        let is_done = match &mut soak {
-            Some(soak) => soak.observe(began.elapsed(), &system, &ledger).await,
-            None => began.elapsed() > TIME,
-        };
-        is_over.store(is_done || !ledger.violations().is_empty(), Ordering::Relaxed);
+    let (load, mut callers) = (CancellationToken::new(), JoinSet::new());
+    let caller = |at| Caller::new(&system.edge, &ledger, random(at));
+    let (count, pause) = if soak.is_some() { soak::CALLERS } else { CALLERS };
+    for at in 0..count {
+        callers.spawn(caller(at).call_until(pause, load.clone()));
     }
-    for caller in callers {
-        caller.await.unwrap();
-    }
+    callers.spawn(caller(1000).misbehave_until(load.clone()));
 
-    assert_eq!(ledger.violations(), [""; 0], "with seed {seed}");
-    println!("{}", ledger.summary());
-    assert!(ledger.has_seen_everything(), "{}", ledger.summary());
-    // The apps still fail now and then, but nothing may have stayed broken.
-    let (pool, mut answered) = (Pool::new(system.entrance()), 0);
-    for request in 0..60 {
-        let tag = Tag { customer: 1, user: 1, request };
-        answered += usize::from(pool.ask(&ledger, "GET", "api", tag, None).await.is_some());
-    }
-    assert!(answered > 40, "{answered} of 60 were answered afterwards");
-    drop(pool);
-    system.await_holdings(&at_rest).await;
-    soak.inspect(Soak::assert_flat);
-}
-
-async fn call_until(
-    is_over: Arc<AtomicBool>,
-    api: std::net::SocketAddr,
-    ledger: Arc<Ledger>,
-    seed: u64,
-) {
-    let (mut random, pool) = (StdRng::seed_from_u64(seed), Pool::new(api));
-    while !is_over.load(Ordering::Relaxed) {
-        let tag = Tag {
-            customer: random.random_range(0..4),
-            user: random.random_range(0..4),
-            request: random.random(),
-        };
-        let method = if random.random_ratio(1, 5) { "POST" } else { "GET" };
-        if random.random_ratio(1, 8) {
-            let _ = hang_up(api, &tag.request_text(method), &mut random).await;
-        } else if pool.ask(&ledger, method, "api", tag, None).await.is_some() {
-            ledger.count("answered");
-        } else {
-            ledger.count("failed");
-            sleep(Duration::from_millis(5)).await;
+    let (began, faults) = (Instant::now(), CancellationToken::new());
+    let among_pods = async {
+        let mut random = random(1001);
+        for turn in 0.. {
+            system.disturb(turn, &mut random).await;
+            let is_done = match &mut soak {
+                Some(soak) => soak.observe(began.elapsed(), &system, &ledger).await,
+                None => ledger.unseen().is_empty() || began.elapsed() > LONGEST_RUN,
+            };
+            if is_done || ledger.has_violations() {
+                return faults.cancel();
+            }
         }
+    };
+    tokio::join!(among_pods, disturb::redis(&mut redis, &ledger, random(1002), &faults));
+    // Nothing may have stayed broken: not even the leases, which come back last.
+    let (calm, before) = (Instant::now(), ledger.count_of(ledger::LASTED));
+    while ledger.count_of(ledger::LASTED) < before + 10 && !ledger.has_violations() {
+        ledger.demand(calm.elapsed() < LONGEST_RUN, || "`until_changed` did not recover".into());
+        sleep(Duration::from_millis(100)).await;
     }
-}
+    load.cancel();
+    callers.join_all().await;
 
-/// In the head, in the body, while waiting or in the answer; with a close or a reset.
-async fn hang_up(
-    api: std::net::SocketAddr,
-    request: &str,
-    random: &mut StdRng,
-) -> std::io::Result<()> {
-    let mut socket = TcpStream::connect(api).await?;
-    let sent = if random.random() { request.len() } else { random.random_range(0..request.len()) };
-    socket.write_all(&request.as_bytes()[..sent]).await?;
-    let _ =
-        timeout(Duration::from_millis(random.random_range(0..40)), socket.read(&mut [0; 16])).await;
-    if random.random() { socket.set_zero_linger() } else { Ok(()) }
+    println!("{}", ledger.summary());
+    assert_eq!(ledger.violations(), [""; 0], "with seed {seed}");
+    assert_eq!(ledger.unseen(), [""; 0]);
+    system.await_holdings(&at_rest).await;
+    soak.inspect(|soak| soak.assert_flat(&system));
 }

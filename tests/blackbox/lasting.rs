@@ -2,6 +2,7 @@
 //!
 //! Most routes here have `ttl: 0s`, so every hit is one that `until_changed` has allowed.
 
+mod advice;
 mod hazards;
 mod outages;
 mod scope;

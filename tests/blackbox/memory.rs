@@ -2,14 +2,11 @@
 //! measures the memory itself.
 
 use std::fmt::Display;
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use bytes::Bytes;
 
 use crate::support::{
-    H2Client, H2Server, Origin, Raw, Sidecar, eventually, nearside, noise, read_to_end, reply,
+    Cgroup, H2Client, H2Server, Origin, Raw, Sidecar, eventually, noise, read_to_end, reply,
 };
 
 const HELD: &str = "nearside_buffer_bytes";
@@ -85,46 +82,9 @@ async fn a_tunnel_that_was_busy_holds_nothing_once_it_is_idle() {
     sidecar.await_metric(HELD, &[], 0).await;
 }
 
-/// Removed when it is dropped, which must be after its processes have ended.
-struct Cgroup(PathBuf);
-
-impl Cgroup {
-    fn limited_to(bytes: usize) -> Self {
-        let membership = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let own = membership.lines().find_map(|line| Some(line.split_once(":memory:/")?.1));
-        let mounts = Path::new("/sys/fs/cgroup");
-        let parent = own.map_or(mounts.to_owned(), |own| mounts.join("memory").join(own));
-        let cgroup = Self(parent.join(format!("nearside-test-{:x}", rand::random::<u64>())));
-        fs::create_dir(&cgroup.0).unwrap();
-        for (name, value) in [
-            ("memory.max", bytes),
-            ("memory.limit_in_bytes", bytes),
-            // Makes version 1 count socket buffers, as version 2 always does.
-            ("memory.kmem.tcp.limit_in_bytes", 64 * bytes),
-        ] {
-            if cgroup.0.join(name).exists() {
-                fs::write(cgroup.0.join(name), value.to_string()).unwrap();
-            }
-        }
-        cgroup
-    }
-
-    async fn sidecar_for(&self, app: impl Display) -> Sidecar {
-        let config = format!("inbound: {{ ports: [{{ listen: '127.0.0.1:0', app: '{app}' }}] }}");
-        Sidecar::start_with(&config, |command, home| {
-            *command = Command::new("sh");
-            command.args(["-c", "echo $$ >\"$0/cgroup.procs\" && exec \"$@\""]).arg(&self.0);
-            command.arg(nearside().get_program()).args(["run", "-c"]);
-            command.arg(home.join("nearside.yaml"));
-        })
-        .await
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
-    }
+async fn sidecar_in(cgroup: &Cgroup, app: impl Display) -> Sidecar {
+    let config = format!("inbound: {{ ports: [{{ listen: '127.0.0.1:0', app: '{app}' }}] }}");
+    Sidecar::start_with(&config, |command, _| cgroup.confine(command)).await
 }
 
 #[tokio::test]
@@ -132,7 +92,7 @@ impl Drop for Cgroup {
 async fn near_the_containers_limit_new_requests_get_503_and_the_rest_go_on() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let (app, cgroup) = (files().await, Cgroup::limited_to(64 << 20));
-    let sidecar = cgroup.sidecar_for(&app).await;
+    let sidecar = sidecar_in(&cgroup, &app).await;
     assert_eq!(sidecar.metric("nearside_memory_limit_bytes", &[]).await, 64 << 20);
 
     let mut readers = Vec::new();
@@ -156,7 +116,7 @@ async fn near_the_containers_limit_new_requests_get_503_and_the_rest_go_on() {
 #[ignore = "needs root, for a cgroup"]
 async fn streams_that_were_let_in_empty_cannot_fill_the_container_and_end_whole_once_read() {
     let (mut app, cgroup) = (H2Server::new().await, Cgroup::limited_to(64 << 20));
-    let sidecar = cgroup.sidecar_for(&app).await;
+    let sidecar = sidecar_in(&cgroup, &app).await;
     let mut streams = Vec::new();
     for _ in 0..10 {
         let client = H2Client::connect(sidecar.inbound()).await;

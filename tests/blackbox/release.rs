@@ -38,6 +38,23 @@ fn a_config_and_a_policy_of_version_1_mean_what_they_did() {
 }
 
 #[test]
+fn a_config_and_the_policies_of_version_0_2_mean_what_they_did() {
+    let understood = serde_json::from_str(&output("check --print ../0.2.0/config.yaml")).unwrap();
+    let then = serde_json::from_str(include_str!("../fixtures/0.2.0/config.json")).unwrap();
+    assert!(is_part_of(&then, &understood), "{understood:#}");
+    assert!(output("check ../0.2.0/policies.yaml").contains("1 ServicePolicy, 1 WorkloadPolicy"));
+}
+
+#[test]
+fn each_versions_injection_can_be_undone() {
+    let read = |text: &str| serde_saphyr::from_str::<Value>(text).unwrap();
+    for version in ["0.1.0", "0.2.0"] {
+        let undone = output(&format!("inject --remove ../{version}/injected.yaml"));
+        assert_eq!(read(&undone), read(include_str!("../fixtures/0.1.0/pod.yaml")));
+    }
+}
+
+#[test]
 fn every_command_has_examples_and_is_completed_in_the_shell() {
     let (help, completions) = (output("--help"), output("completions bash"));
     let listed = help
@@ -90,6 +107,9 @@ fn imports_point_down_and_no_feature_imports_another() {
             for used in paths
                 .filter_map(|path| path.trim().split(|sign: char| !sign.is_alphanumeric()).next())
             {
+                if used.is_empty() {
+                    continue;
+                }
                 let is_below = layers[depth + 1..].iter().any(|layer| layer.contains(&used));
                 assert!(used == *name || is_below, "{} imports {used}", file.display());
             }

@@ -110,3 +110,26 @@ async fn a_log_that_nobody_reads_blocks_no_request_and_its_losses_are_counted() 
         page.lines().find_map(|line| line.strip_prefix("nearside_log_lines_dropped_total "));
     assert_ne!(dropped.unwrap(), "0");
 }
+
+#[tokio::test]
+async fn a_saved_call_has_a_child_span_that_says_so_by_its_name() {
+    let (users, collector) = (Origin::counting(&[]).await, Collector::new().await);
+    let config = Sidecar::calling_config(&users, "cache: { ttl: 1h }") + &collector.config("");
+    let sidecar = Sidecar::start(&config).await;
+    for method in ["GET", "GET", "QUERY", "PROPFIND"] {
+        sidecar.call("/a").method(method).await;
+    }
+    let calls = collector.await_spans(4).await;
+    let hit = calls.iter().find(|own| own.get("nearside.answer") == "cache").unwrap();
+    let mut children = collector.all_spans();
+    children.retain(|own| !own.parent.is_empty());
+    assert_eq!(
+        children.iter().map(|own| (&*own.name, &own.parent)).collect::<Vec<_>>(),
+        [("saved: cache", &hit.id)]
+    );
+    let methods = |own: &crate::support::Span| {
+        format!("{} {}", own.get("http.request.method"), own.get("http.request.method_original"))
+    };
+    let methods: std::collections::BTreeSet<_> = calls.iter().map(methods).collect();
+    assert_eq!(Vec::from_iter(methods), ["GET ", "QUERY ", "_OTHER PROPFIND"]);
+}

@@ -212,3 +212,13 @@ async fn listeners_apps_and_hosts_may_be_ipv6() {
     }
     assert_eq!(proxied(sidecar.inbound()).status().await, 403);
 }
+
+#[tokio::test]
+async fn a_switch_to_a_protocol_that_was_not_offered_opens_no_tunnel() {
+    let mut app = RawServer::new().await;
+    let sidecar = Sidecar::in_front_of(&app, "").await;
+    let head = "GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
+    let mut caller = Raw::open(sidecar.inbound(), head).await;
+    app.answer("HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n").await;
+    assert_eq!(caller.head().await.status(), 502);
+}

@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use crate::pages::Page;
-use crate::support::{Namespace, eventually, image, pod};
+use crate::support::{
+    Namespace, eventually, image, pod, service, strict, workload, workload_policy,
+};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -76,4 +78,25 @@ fn a_database_takes_only_its_client_and_a_pool_does_not_hold_up_its_end() {
     here.kubectl("delete pod db-0 --timeout 120s");
     eventually("answer", || answers().is_ok_and(|said| said == "PONG"));
     assert!(idle.is_running());
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_firewall_in_the_pod_decides_and_so_does_a_server_that_is_meshed_and_strict() {
+    let here = Namespace::made_by_page("public");
+    Page::new(include_str!("../../docs/firewall.md")).run_all();
+
+    let rule =
+        json!({ "name": "auth", "url": "http://auth", "timeout": "10s", "match": "/private/**" });
+    let spec = json!({ "selector": { "matchLabels": { "app": "site" } }, "inbound": { "authorize": rule } });
+    here.apply(&[
+        strict("auth"),
+        service("auth"),
+        workload_policy("private", &spec),
+        pod("caller", &json!({})),
+    ]);
+    here.await_pods();
+    here.await_status("caller", "http://site/private/say/x", 503);
+    here.apply(&[workload("Deployment", "auth", &json!({}))]);
+    here.await_status("caller", "http://site/private/say/x", 200);
 }

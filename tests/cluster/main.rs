@@ -2,7 +2,9 @@
 //!
 //! `NEARSIDE_IMAGE` is the image of deploy/Dockerfile. `NEARSIDE_PEER_IMAGE`, `NEARSIDE_NGINX_IMAGE`
 //! and `NEARSIDE_REDIS_IMAGE` are those of the Dockerfiles here. `NEARSIDE_RELEASED_IMAGE` and the
-//! directory `NEARSIDE_RELEASED_CHART` are the last release's. The cluster must have every image.
+//! directory `NEARSIDE_RELEASED_CHART` are the last release's. `NEARSIDE_FIREWALL_IMAGE` is that of
+//! examples/firewall. The cluster must have every image. `NEARSIDE_GATEWAY_API` is a file or a
+//! directory with Gateway API's definitions.
 #![allow(
     clippy::unwrap_used,
     clippy::expect_used,
@@ -27,4 +29,5 @@ mod outage;
 mod platforms;
 mod policy;
 mod rollout;
+mod routes;
 mod upgrade;

@@ -56,6 +56,7 @@ fn with_test_images(text: &str) -> String {
     text.replace("nearside:0.2.0", &image("NEARSIDE_IMAGE"))
         .replace("nearside:0.1.0", &image("NEARSIDE_RELEASED_IMAGE"))
         .replace("nginx:1.27", &image("NEARSIDE_NGINX_IMAGE"))
+        .replace("firewall:1", &image("NEARSIDE_FIREWALL_IMAGE"))
         .replace("redis:7.0", &image("NEARSIDE_REDIS_IMAGE"))
 }
 

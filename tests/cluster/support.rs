@@ -106,6 +106,7 @@ fn unique(name: &str) -> String {
 enum Turn {
     Shared(#[expect(dead_code, reason = "held")] RwLockReadGuard<'static, ()>),
     Alone(#[expect(dead_code, reason = "held")] RwLockWriteGuard<'static, ()>),
+    Borrowed,
 }
 
 /// Has opted in, and has the pods `meshed` and `plain` to call from. Deleted when dropped.
@@ -117,6 +118,11 @@ pub struct Namespace {
 impl Namespace {
     pub fn new(name: &str) -> Self {
         Self::made_by_page(&unique(name)).create()
+    }
+
+    /// A second one for the same test, within the first one's turn.
+    pub fn beside(_first: &Self, name: &str) -> Self {
+        Self { name: unique(name), turn: Turn::Borrowed }.create()
     }
 
     /// For a test that changes the control plane, which the next test puts back.

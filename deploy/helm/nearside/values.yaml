@@ -44,6 +44,9 @@ webhook:
   # On EKS Fargate it is the kubelet's, so choose another.
   port: 10250
 
+# Whether HTTPRoutes and GRPCRoutes with a Service as parent apply. Their definitions may come later.
+gatewayApi: true
+
 # Before an upgrade, a Job checks the new values against the cluster's policies.
 preflight: true
 

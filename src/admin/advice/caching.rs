@@ -6,14 +6,15 @@ use serde_json::json;
 
 use super::confirmed::Effect;
 use super::lookups::Lookups;
+use super::until_changed::UNTIL_CHANGED;
 use super::words::{count, quoted, share, times};
-use super::{ConfigChange, ENOUGH, Suggestion, is_worth_it};
+use super::{Advice, ConfigChange, ENOUGH, Suggestion, is_worth_it};
 use crate::config::HumanDuration;
-use crate::survey::view::{Counts, Replay, TTL_SECONDS};
+use crate::survey::view::{Counts, Replay, Shape, TTL_SECONDS};
 
 /// A `ttl` that a route has already is only questioned if it is wrong more often than this.
 pub const ONE_WRONG_IN: u64 = 1000;
-const OUTDATES: &str = "That outdates it here, but in other sidecars only with `cluster`.";
+const OUTDATES: &str = "Only the sidecar that sends a write notices it, so without `cluster` give this route to no other sidecar.";
 
 impl Lookups<'_> {
     /// Also gives the place of the suggested TTL, if there is one.
@@ -22,20 +23,25 @@ impl Lookups<'_> {
         let own = self.advice.policy(self.shape, "cache");
         if own["until_changed"].is_string() && is_worth_it(replay.unchanged, counts.calls) {
             let title = format!("What `until_changed` would do for {}", self.what);
-            let evidence = ttl_table(counts, self.advice.seconds());
+            let evidence = ttl_table(self.advice, self.shape);
             return (Some(Suggestion::remark(replay.lasting, title, evidence)), None);
         }
         if !own.is_null() {
             return (self.review(own["ttl"].as_str()), None);
         }
         if changes(replay) > 0 {
-            let warning = || against(&self.what, counts, self.advice.seconds());
+            if let Some(lasting) = self.until_changed(&ttl_table(self.advice, self.shape)) {
+                let ttl = matches!(lasting.change, ConfigChange::Route(_))
+                    .then_some(TTL_SECONDS.len() - 1);
+                return (Some(lasting), ttl);
+            }
+            let warning = || against(&self.what, self.advice, self.shape);
             return ((counts.calls >= ENOUGH).then(warning), None);
         }
         let Some(ttl) = best_ttl(replay, counts.calls) else { return (None, None) };
         let writes: u64 = self.advice.writes_below(self.shape).map(|own| own.counts.calls).sum();
         let saves = self.beyond_writes(replay.hits[ttl]).saturating_sub(writes);
-        let mut evidence = ttl_table(counts, self.advice.seconds());
+        let mut evidence = ttl_table(self.advice, self.shape);
         evidence.extend(self.traced.describe_writes());
         if !is_worth_it(saves, counts.calls) {
             let why = if writes > 0 {
@@ -46,7 +52,15 @@ impl Lookups<'_> {
             let title = format!("{} repeats, but {why}", self.what);
             return (Some(Suggestion::remark(replay.hits[ttl], title, evidence)), None);
         }
-        let mut change = self.sharing("cache", json!({ "ttl": span(ttl) }), saves);
+        let may_use_until_changed = self.advice.may_use_until_changed(&self.shape.service);
+        let cache = json!({ "ttl": span(ttl), "until_changed": may_use_until_changed.then_some(UNTIL_CHANGED) });
+        // Any write to the service then outdates it.
+        let saves = if may_use_until_changed {
+            saves.min(self.advice.estimate_until_changed(self.shape).hits)
+        } else {
+            saves
+        };
+        let mut change = self.sharing("cache", cache, saves);
         if is_leaner(counts) {
             evidence.extend([
                 format!("Analytics cookies split its key, and changed no answer, so `ignore_cookies` leaves out {}.", quoted(&counts.analytics, ", ")),
@@ -63,7 +77,7 @@ impl Lookups<'_> {
                 names.join(", ")
             ));
         }
-        evidence.extend(self.describe_risk(replay));
+        evidence.extend(self.describe_risk(replay).filter(|_| !may_use_until_changed));
         let title = format!("Cache {} for {}", self.what, span(ttl));
         (
             Some(Suggestion { saves, title, evidence, change: ConfigChange::Route(change) }),
@@ -99,12 +113,14 @@ impl Lookups<'_> {
                 own.path() != self.shape.path() && !self.advice.is_write_below(own, self.shape)
             });
         let writes: Vec<_> = writes.map(|own| own.pattern.as_str()).take(3).collect();
-        (!writes.is_empty()).then(|| {
-            format!(
-                "If {} can change this answer, give that route `invalidates`.",
-                writes.join(" or ")
-            )
-        })
+        (!writes.is_empty() && !self.advice.has_until_changed_route(&self.shape.service)).then(
+            || {
+                format!(
+                    "If {} can change this answer, give that route `invalidates`.",
+                    writes.join(" or ")
+                )
+            },
+        )
     }
 
     /// For a route that has a cache, in observe mode.
@@ -118,18 +134,18 @@ impl Lookups<'_> {
         }
         if wrong[at] * ONE_WRONG_IN > hits[at] {
             let what = format!("{} for {}", self.what, span(at));
-            return Some(against(&what, self.counts, self.advice.seconds()));
+            return Some(against(&what, self.advice, self.shape));
         }
         (self.advice.route(self.shape)["mode"] == "observe").then(|| {
             let title =
                 format!("The cache of {} has held up, so its `mode: observe` can go", self.what);
-            Suggestion::remark(hits[at], title, ttl_table(self.counts, self.advice.seconds()))
+            Suggestion::remark(hits[at], title, ttl_table(self.advice, self.shape))
         })
     }
 }
 
-pub fn against(what: &str, counts: &Counts, watched: u64) -> Suggestion {
-    let replay = best_replay(counts);
+pub fn against(what: &str, advice: &Advice, shape: &Shape) -> Suggestion {
+    let replay = best_replay(&shape.counts);
     let mut evidence = vec![format!(
         "The answer to the same call changed {}.",
         times(changes(replay) + replay.rewritten)
@@ -137,7 +153,7 @@ pub fn against(what: &str, counts: &Counts, watched: u64) -> Suggestion {
     if changes(replay) == 0 {
         evidence.push(format!("Each change followed a write to its path. {OUTDATES}"));
     }
-    evidence.extend(ttl_table(counts, watched));
+    evidence.extend(ttl_table(advice, shape));
     Suggestion::remark(
         0,
         format!("Do not cache {what}: it repeats, but its answers change"),
@@ -169,7 +185,8 @@ fn span(at: usize) -> String {
     HumanDuration(Duration::from_secs(TTL_SECONDS[at])).to_string()
 }
 
-fn ttl_table(counts: &Counts, watched: u64) -> Vec<String> {
+fn ttl_table(advice: &Advice, shape: &Shape) -> Vec<String> {
+    let (counts, watched) = (&shape.counts, advice.seconds());
     let Replay { hits, wrong, .. } = best_replay(counts);
     let row = |at: usize| {
         let doubt = if TTL_SECONDS[at] > watched { " (so far)" } else { "" };
@@ -180,29 +197,5 @@ fn ttl_table(counts: &Counts, watched: u64) -> Vec<String> {
             count(counts.calls)
         )
     };
-    (0..TTL_SECONDS.len()).map(row).chain(until_changed(counts)).collect()
-}
-
-/// It is never put in the config, since only the service's owners can vouch for it.
-fn until_changed(counts: &Counts) -> Vec<String> {
-    let Replay { unchanged, lasting, unexplained, .. } = *best_replay(counts);
-    if !is_worth_it(unchanged, counts.calls) {
-        return Vec::new();
-    }
-    let narrowed = if unchanged.saturating_sub(lasting) * 100 > counts.calls {
-        format!(
-            ", and up to {} with `writes_affect` or `invalidates`",
-            share(unchanged, counts.calls)
-        )
-    } else {
-        String::new()
-    };
-    let changes = match unexplained {
-        0 => "No change was seen that a write to the service does not explain.".to_owned(),
-        some => format!(
-            "But it changed {} with no write to the service seen. Unless another pod's writes, or a service that it calls, explain that, do not use `until_changed`.",
-            times(some)
-        ),
-    };
-    vec![format!("until_changed: {} would hit{narrowed}.", share(lasting, counts.calls)), changes]
+    (0..TTL_SECONDS.len()).map(row).chain(advice.describe_until_changed(shape)).collect()
 }

@@ -11,6 +11,8 @@ pub struct Confirmed {
     pub descriptors: Descriptors,
     /// That GraphQL servers say `no-store` only by default.
     pub ignores_no_store: bool,
+    /// Patterns of the services whose data changes only through the mesh.
+    pub until_changed: Vec<String>,
 }
 
 /// What a shape's calls do.

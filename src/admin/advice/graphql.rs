@@ -33,7 +33,7 @@ impl Advice {
                 format!("the query {name}")
             });
             let what = format!("{which} at {} of {}", own.pattern, own.service);
-            self.suggestions.push(against(&what, &own.counts, self.seconds()));
+            self.suggestions.push(against(&what, self, own));
         }
         let steady = || queries.iter().filter(|own| !is_unsteady(own));
         // Only leaving `operations` out shares a query that has no name.

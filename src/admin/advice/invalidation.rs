@@ -28,7 +28,9 @@ pub fn suggest(advice: &Advice) -> Vec<Suggestion> {
     let of_write = |(at, write): (usize, &Shape)| {
         let above: Vec<_> = cached
             .iter()
-            .filter(|read| advice.is_write_below(write, read))
+            .filter(|read| {
+                advice.is_write_below(write, read) && !advice.may_use_until_changed(&read.service)
+            })
             .map(|read| read.path())
             .collect();
         let listed = advice.route(write)["invalidates"].as_array().into_iter().flatten();

@@ -61,8 +61,11 @@ impl Lookups<'_> {
         let is_allowed = self.advice.confirmed.ignores_no_store
             || self.advice.route(self.shape)["graphql"]["ignore_no_store"] == true;
         let is_forbidden = self.is_graphql() && self.counts.no_store > 0 && !is_allowed;
-        let is_loose =
-            self.advice.writes_below(self.shape).any(|own| self.advice.obstacle(own).is_some());
+        let service = &self.shape.service;
+        let is_loose = !self.advice.may_use_until_changed(service)
+            && self.advice.writes_below(self.shape).any(|own| {
+                self.advice.obstacle(own).is_some() || self.advice.has_until_changed_route(service)
+            });
         let loose = is_loose
             .then_some("a write below its path needs a route with `invalidates`, written by hand");
         self.advice.obstacle(self.shape).or(loose).or(is_forbidden.then_some(
@@ -136,7 +139,7 @@ impl Lookups<'_> {
             "A write can look the same. If you know that it only reads, ask again with `--read-only '{path}'`."
         ));
         let title = format!("Does {} only read?", self.what);
-        (repeats > 0 || super::is_worth_it(counts.siblings, counts.calls))
+        (saves > 0 || super::is_worth_it(repeats.max(counts.siblings), counts.calls))
             .then(|| Suggestion::remark(saves, title, evidence))
     }
 }

@@ -15,6 +15,7 @@ mod savings;
 mod seen;
 mod splits;
 mod traces;
+mod until_changed;
 mod words;
 mod write;
 
@@ -180,10 +181,10 @@ impl Advice {
             lines.push("Nothing to suggest yet.".to_owned());
         }
         for (one, rank) in self.suggestions.iter().zip(1..) {
-            let saves = if one.saves == 0 {
-                String::new()
-            } else {
-                format!(" ({} calls)", count(one.saves))
+            let saves = match one.saves {
+                0 => String::new(),
+                1 => " (1 call)".to_owned(),
+                saves => format!(" ({} calls)", count(saves)),
             };
             lines.extend([String::new(), format!("{rank}. {}{saves}", one.title)]);
             lines.extend(one.evidence.iter().map(|line| format!("   {line}")));

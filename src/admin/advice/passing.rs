@@ -35,7 +35,7 @@ impl Lookups<'_> {
         let change = if self.advice.section("context").is_null() {
             evidence.extend([
                 "Not in the config below, since it needs a key that all sidecars share. Make one with".to_owned(),
-                "`openssl rand -hex 32 > mesh.key`, add `context: { keys: [{ file: mesh.key }] }`, and ask again.".to_owned(),
+                "`openssl rand -hex 32 > mesh.key` beside the config, add `context: { keys: [{ file: mesh.key }] }`, and ask again.".to_owned(),
             ]);
             ConfigChange::None
         } else {

@@ -90,7 +90,7 @@ pub fn remainder(advice: &Advice) -> Vec<String> {
         })
     {
         lines.push(
-            "No call has passed. Send the app's calls through the sidecar's `outbound` port."
+            "No call has passed. Send the app's calls through the sidecar's `outbound` port. Many clients skip their proxy for `localhost` and 127.0.0.1, so call each service by its name."
                 .to_owned(),
         );
     }
@@ -104,6 +104,7 @@ fn verdict(advice: &Advice, shape: &Shape) -> &'static str {
     match best_replay(counts).hits[3] {
         _ if effect == Effect::Write => "a write",
         _ if ["cache", "propagate", "batch"].iter().any(has) => "it has a policy",
+        _ if effect == Effect::Unknown && is_most(counts.unshareable) => "it counts as a write",
         _ if is_most(counts.no_store) && is_most(counts.unshareable) => {
             "its answers say `no-store`, which only the service can change"
         }

@@ -200,7 +200,7 @@ impl<'a> Trace<'a> {
 }
 
 /// `deals` and `deals.prod.svc` are one service.
-fn means(host: &str, name: &str) -> bool {
+pub fn means(host: &str, name: &str) -> bool {
     let (short, long) = if host.len() < name.len() { (host, name) } else { (name, host) };
     long.strip_prefix(short).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }

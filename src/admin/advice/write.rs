@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value as Json, json};
 
 use super::routes::{covers, label, shares_posts};
+use super::words::quoted;
 use super::{Advice, ConfigChange, RouteChange, name_of};
 use crate::config::{Policy, PolicyKind, WorkloadPolicy};
 use crate::survey::view::{Shape, View};
@@ -13,9 +14,8 @@ impl Advice {
     pub fn as_config(&self) -> String {
         let mut notes = [
             "",
-            "Merge this into your config. Each service below replaces the one of its",
-            "name, wherever that is written, and shows variables with their values. Any limits are to be added, and `allow` replaces yours.",
-            "`caller`, `context` and `tls` are only here to make this file valid.",
+            "Merge this into the config of each sidecar that is named at the top. Each service below",
+            "replaces the one of its name, wherever that is written, and shows variables with their values.",
         ]
         .map(str::to_owned)
         .to_vec();
@@ -24,8 +24,13 @@ impl Advice {
             let notes = ["", "There is nothing to merge yet."].map(str::to_owned);
             return comments(self.summary().into_iter().chain(notes)) + "\n" + &yaml(&config);
         }
-        for key in ["caller", "context", "tls"] {
+        let copied =
+            ["caller", "context", "tls"].into_iter().filter(|key| !self.section(key).is_null());
+        for key in copied.clone() {
             config[key] = self.section(key).clone();
+        }
+        if copied.clone().count() > 0 {
+            notes.push(format!("Only here to make this file valid: {}.", quoted(copied, ", ")));
         }
         for name in self.changed_services() {
             let mut service = self.service(name).clone();
@@ -35,6 +40,7 @@ impl Advice {
         let own_name = name_of(&self.views[0]);
         for (name, limits) in self.limits() {
             if self.views.iter().all(|view| name_of(view) == own_name) {
+                notes.push("Add `inbound.limits` to the limits that you have.".to_owned());
                 config["inbound"]["limits"] = limits.into();
             } else {
                 notes.push(format!("For `inbound.limits` of {name} alone:"));
@@ -43,6 +49,7 @@ impl Advice {
         }
         for (view, entries) in self.allow_entries() {
             if self.views.iter().all(|view| name_of(view) == own_name) {
+                notes.push("`inbound.allow` replaces yours.".to_owned());
                 config["inbound"]["allow"] = view.config["inbound"]["allow"].clone();
                 add_allowed(&mut config["inbound"], entries);
             } else {

@@ -4,7 +4,7 @@ import { amount, ask, element, markStale, percent, poll, say, showProblems } fro
 import { table } from "./draw.js";
 import { drawGraph } from "./graph.js";
 import { keyOf, milliseconds, orOther, securityCell } from "./traffic.js";
-import { showAdvice, showReasons, showRoutes } from "./traffic.js";
+import { showAdvice, showBackends, showReasons, showRoutes } from "./traffic.js";
 
 /**
  * @typedef {import("./graph.js").Edge} Edge
@@ -17,6 +17,7 @@ import { showAdvice, showReasons, showRoutes } from "./traffic.js";
  * @property {import("./traffic.js").Traffic} calls
  * @property {import("./graph.js").Graph} graph
  * @property {import("./traffic.js").TrafficRow[]} routes
+ * @property {import("./traffic.js").BackendRow[]} backends
  * @property {Record<string, string>} meanings
  */
 
@@ -116,6 +117,7 @@ function show(mesh) {
   drawGraph(graph, chosen, choose, focusOn);
   table("edges", EDGE_COLUMNS, graph.edges.map(edgeRow), "No calls yet");
   showRoutes(mesh.routes, "This edge has gone");
+  showBackends(mesh.backends);
   showReasons(mesh.routes, mesh.meanings);
 }
 

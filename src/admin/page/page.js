@@ -2,11 +2,13 @@
 
 import { amount, ask, chart, element, markStale, percent, poll } from "./draw.js";
 import { reconcile, say, showProblems, table, write } from "./draw.js";
-import { keyOf, milliseconds, orOther, showAdvice, showReasons, showRoutes } from "./traffic.js";
+import { keyOf, milliseconds, orOther } from "./traffic.js";
+import { showAdvice, showBackends, showReasons, showRoutes } from "./traffic.js";
 
 /**
  * @typedef {import("./traffic.js").Traffic} Traffic
  * @typedef {import("./traffic.js").TrafficRow} TrafficRow
+ * @typedef {import("./traffic.js").BackendRow} BackendRow
  * @typedef {{ address: string, is_out: boolean, is_down: boolean, in_flight: number, latency: number | null }} Endpoint
  * @typedef {{ name: string, limit: string, refusals: number, is_lower_bound: boolean, is_observed: boolean }} Offender
  * @typedef {{ kind: string, name: string, in_all: number, is_observed: boolean }} Rule
@@ -23,7 +25,7 @@ import { keyOf, milliseconds, orOther, showAdvice, showReasons, showRoutes } fro
  * @property {Offender[]} most_limited
  * @property {number} more_limited
  * @property {Record<string, Endpoint[]>} endpoints
- * @typedef {{ inbound: Traffic, outbound: Traffic, services: TrafficRow[], routes: TrafficRow[], rules: Rule[] }} Report
+ * @typedef {{ inbound: Traffic, outbound: Traffic, services: TrafficRow[], routes: TrafficRow[], backends: BackendRow[], rules: Rule[] }} Report
  * @typedef {{ sidecar: Sidecar, report: Report, meanings: Record<string, string> }} Status
  */
 
@@ -178,6 +180,7 @@ function showLists({ sidecar, report, meanings }) {
   const routes = report.routes.filter((own) => isWanted(own.service, own.route));
   showFanOut(report);
   showRoutes(routes, filter.value ? "No route has that in its name" : "No requests yet");
+  showBackends(report.backends.filter((own) => isWanted(own.service, own.backend)));
   showReasons(routes, meanings);
   showRefusals(sidecar, report.rules);
   showEndpoints(sidecar);

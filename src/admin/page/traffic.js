@@ -12,6 +12,8 @@ import { amount, element, percent, say, table } from "./draw.js";
  * @typedef {"mutual_tls" | "tls" | "plain" | "mixed" | null} Security
  * @typedef {{ sidecar: string, is_inbound: boolean, service: string, route: string }} Place
  * @typedef {Place & Traffic & { security: Security }} TrafficRow
+ * @typedef {Record<"share" | "failing_share" | "failed_share", number | null>} BackendShares
+ * @typedef {{ service: string, backend: string } & Traffic & BackendShares} BackendRow
  * @typedef {Record<"saved" | "would_save" | "advice_adds" | "total", number>} Savings
  * @typedef {{ text: string, savings?: Savings }} Advice
  */
@@ -75,6 +77,30 @@ export function showRoutes(rows, otherwise) {
     ],
   });
   table("routes", ["To", "Route", ...TRAFFIC_COLUMNS], rows.map(row), otherwise);
+}
+
+/** @param {BackendRow[]} rows */
+export function showBackends(rows) {
+  /** @param {number | null} share */
+  const failed = (share) => ({ text: percent(share, 1), style: share ? "bad" : "quiet" });
+  const row = (/** @type {BackendRow} */ own) => ({
+    key: JSON.stringify([own.service, own.backend]),
+    cells: [
+      own.service,
+      own.backend,
+      percent(own.share),
+      amount(own.per_second?.requests),
+      milliseconds(own.per_second?.p50),
+      milliseconds(own.per_second?.p99),
+      failed(own.failing_share),
+      amount(own.in_all.requests),
+      failed(own.failed_share),
+    ],
+  });
+  const recent = ["#Share", "#Sent a second", "#p50 ms", "#p99 ms", "#Errors"];
+  const columns = ["Service", "Backend", ...recent, "#Sent in all", "#Errors in all"];
+  element("backends-section").hidden = !rows.length;
+  table("backends", columns, rows.map(row), "");
 }
 
 /** @param {TrafficRow[]} rows @param {Record<string, string>} meanings */

@@ -141,4 +141,20 @@ mod tests {
         assert_eq!([change("5 9 ?"), change("5 9 1 new")], [const { Some(Change::Unknown) }; 2]);
         assert_eq!(change("5"), None);
     }
+
+    #[test]
+    fn a_message_of_format_2_still_names_the_same_customer_and_path() {
+        let written = include_str!("../../../tests/fixtures/0.2.0/feed-message.txt");
+        let message = FeedMessage::parse(written.trim().as_bytes()).unwrap();
+        let writer = crate::http::Caller {
+            customer: Some("acme".parse().unwrap()),
+            has_customers: true,
+            ..Default::default()
+        };
+        let path = Change::at(&[crate::route::Extent::Path("/deals/7".into())]);
+        assert_eq!(
+            message.change,
+            Change::by(&writer, crate::config::WritesAffect::Customer).and(path)
+        );
+    }
 }

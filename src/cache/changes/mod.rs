@@ -13,6 +13,8 @@ mod feed;
 pub(super) mod follow;
 pub(super) mod lasting;
 pub(super) mod membership;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 #[cfg(test)]
 mod simulation;
 pub mod stamp;

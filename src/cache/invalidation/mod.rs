@@ -233,7 +233,7 @@ impl StorablePost {
             && !policy.is_observed
             && policy.config.ttl.is_none();
         may_store.then(|| Self {
-            key: policy.own(request.key()),
+            key: policy.key_of(request),
             asked: request.headers().clone(),
             source: policy.source(request.uri()),
             policy,
@@ -243,7 +243,8 @@ impl StorablePost {
     async fn store(self, uri: &Uri, response: &mut Response) -> Result<(), Problem> {
         let Self { policy, key, asked, source } = self;
         let is_own_target = |url: Url| {
-            url[Position::BeforePath..Position::AfterQuery] == *source.ticket.validity.target()
+            target::canonical(&url[Position::BeforePath..Position::AfterQuery])
+                == source.ticket.validity.target()
         };
         let (status, headers) = (response.status(), response.headers());
         if status != StatusCode::OK

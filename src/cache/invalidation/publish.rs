@@ -26,13 +26,15 @@ const PAUSE: Duration = Duration::from_millis(5);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 /// Numbers each message, so that a subscriber can tell when it has missed one. The second count
-/// lets a service's feed notice the messages of sidecars that know no feeds.
+/// lets a service's feed notice the messages of sidecars that know no feeds. The last
+/// sender tells a number that was given twice, by a Redis that has lost its last moments.
 static PUBLISH: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "local number = (redis.call('GET', KEYS[1]) or 0) + 1
          redis.call('PUBLISH', KEYS[1], string.format('%d ', number) .. ARGV[1])
          redis.call('INCR', KEYS[1])
-         redis.call('INCR', KEYS[2])",
+         redis.call('INCR', KEYS[2])
+         redis.call('SET', KEYS[3], string.format('%d ', number) .. ARGV[2])",
     )
 });
 
@@ -55,6 +57,7 @@ pub fn covered_key(session: &RedisSession, channel: &str) -> String {
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct InvalidationMessage {
+    /// The sender, and a random number that tells its messages apart.
     pub from: String,
     pub everything: bool,
     pub writes: BTreeSet<Extent>,
@@ -123,11 +126,14 @@ impl Publisher {
             let session = link.connected().await;
             let taken = std::mem::take(&mut *self.unsent.lock());
             let sending = taken.into_iter().map(async |(topic, message)| {
-                let message = InvalidationMessage { from: THIS_SIDECAR.clone(), ..message };
+                let from = format!("{} {:x}", *THIS_SIDECAR, rand::random::<u32>());
+                let message = InvalidationMessage { from, ..message };
                 let channel = channel(&session, topic.as_deref());
                 let mut script = PUBLISH.key(&channel);
-                script.key(covered_key(&session, &channel));
-                script.arg(serde_json::to_string(&message).unwrap_or_default());
+                script
+                    .key(covered_key(&session, &channel))
+                    .key(session.key_beside(&channel, "last"));
+                script.arg(serde_json::to_string(&message).unwrap_or_default()).arg(&message.from);
                 if let Some(()) = session.run::<()>(script).await {
                     sent.inc();
                 } else {

@@ -26,7 +26,8 @@ static COUNT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "local epoch = redis.call('GET', KEYS[2])
          if not epoch then redis.call('SET', KEYS[2], ARGV[1]) end
-         return { epoch or ARGV[1], tonumber(redis.call('GET', KEYS[1])) or 0 }",
+         return { epoch or ARGV[1], tonumber(redis.call('GET', KEYS[1])) or 0,
+                  redis.call('GET', KEYS[3]) or '' }",
     )
 });
 
@@ -59,6 +60,8 @@ struct SubscribedChannel {
     /// Absent until it has been counted.
     epoch: Option<u64>,
     last_seen: u64,
+    /// That message's number and sender, as Redis keeps them.
+    last_sender: String,
     /// The count at the last comparison. Its message has had time to arrive since.
     due: u64,
 }
@@ -110,10 +113,12 @@ impl Subscription for Subscriber {
         // The count starts again when Redis has been emptied.
         (channel.last_seen, channel.due) = (number, channel.due.min(number));
         let message = serde_json::from_str::<InvalidationMessage>(json);
+        channel.last_sender =
+            message.as_ref().map(|own| format!("{number} {:.200}", own.from)).unwrap_or_default();
         if has_gap || message.is_err() {
             self.miss(&channel.topic);
         }
-        if let Some(message) = message.ok().filter(|own| own.from != *THIS_SIDECAR) {
+        if let Some(message) = message.ok().filter(|own| !own.from.starts_with(&*THIS_SIDECAR)) {
             self.apply(&channel.topic, &message);
         }
     }
@@ -135,7 +140,13 @@ impl Subscriber {
         let mut wanted = BTreeSet::new();
         for topic in services.iter().cloned().map(Some).chain([None]) {
             let name = publish::channel(session, topic.as_deref());
-            let new = SubscribedChannel { topic, epoch: None, last_seen: 0, due: 0 };
+            let new = SubscribedChannel {
+                topic,
+                epoch: None,
+                last_seen: 0,
+                last_sender: String::new(),
+                due: 0,
+            };
             self.channels.borrow_mut().entry(name.clone()).or_insert(new);
             wanted.insert(name);
         }
@@ -169,11 +180,17 @@ impl Subscriber {
     ) -> RedisResult<()> {
         let compare_one = async |name: &String| {
             let mut script = COUNT.key(name);
-            script.key(session.key_beside(name, "epoch")).arg(rand::random::<u64>());
-            let (epoch, count): (u64, u64) = session.run(script).await?;
+            script.key(session.key_beside(name, "epoch")).key(session.key_beside(name, "last"));
+            script.arg(rand::random::<u64>());
+            let (epoch, count, last): (u64, u64, String) = session.run(script).await?;
             let mut channels = self.channels.borrow_mut();
             let own = channels.get_mut(name)?;
+            // A sidecar of the first release leaves `last` at an earlier number.
+            let is_reused = own.last_seen == count
+                && last.starts_with(&format!("{count} "))
+                && last != own.last_sender;
             let has_missed = own.epoch != Some(epoch)
+                || is_reused
                 || if are_new {
                     own.last_seen != count
                 } else {
@@ -184,7 +201,9 @@ impl Subscriber {
                 Some(_) if has_missed => self.miss(&own.topic),
                 Some(_) => {}
             }
-            own.last_seen = if has_missed { count } else { own.last_seen };
+            if has_missed {
+                (own.last_seen, own.last_sender) = (count, last);
+            }
             (own.epoch, own.due) = (Some(epoch), count);
             Some(())
         };

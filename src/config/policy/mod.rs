@@ -96,6 +96,7 @@ impl Policy {
         Service {
             timeout: self.timeout,
             balance: self.balance.clone(),
+            sticky: self.sticky,
             warm_up: self.warm_up,
             retry: self.retry,
             pool: self.pool,
@@ -112,10 +113,13 @@ impl Policy {
         let (own, inbound) = (&self.inbound, &mut config.inbound);
         let taken: Vec<_> = inbound.limits.iter().map(|limit| limit.name.clone()).collect();
         inbound.limits.0.extend(own.limits.iter().cloned().map(|mut limit| {
-            while taken.contains(&limit.name) {
-                limit.name = format!("{}.{name}", limit.name);
-            }
+            make_unique(&mut limit.name, &taken, name);
             limit
+        }));
+        let taken: Vec<_> = inbound.authorize.iter().map(|rule| rule.name.clone()).collect();
+        inbound.authorize.0.extend(own.authorize.iter().cloned().map(|mut rule| {
+            make_unique(&mut rule.name, &taken, name);
+            rule
         }));
         inbound.deny.0.extend_from_slice(&own.deny);
         inbound.routes.0.splice(..0, own.routes.iter().cloned());
@@ -152,6 +156,12 @@ impl Policy {
                 .or(base.jwt.clone()),
             trust: if own.trust == Trust::default() { &base.trust } else { &own.trust }.clone(),
         }
+    }
+}
+
+fn make_unique(name: &mut String, taken: &[String], policy: &str) {
+    while taken.contains(name) {
+        *name = format!("{name}.{policy}");
     }
 }
 

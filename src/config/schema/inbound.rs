@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Allow, AllowList, AllowMode, Events, Mode, Refusals};
+use super::{Allow, AllowList, AllowMode, Authorize, Events, Mode, Refusals};
 use crate::config::{FieldName, HumanDuration, List, Listen, Rate, Size, Timeout, Unlimitable};
 use crate::route::{Address, Pattern, Peers, Wildcard};
 
@@ -26,6 +26,9 @@ section! {
         pub deny: List<Deny>,
         /// Limits, shared by all HTTP ports.
         pub limits: List<Limit>,
+        /// Servers that are asked, in this order, whether a request may reach the app.
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        pub authorize: List<Authorize>,
         pub shed: Option<Shed>,
         pub patience: Patience,
         /// The first route that matches applies.

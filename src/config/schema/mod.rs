@@ -38,6 +38,8 @@ macro_rules! choice {
 }
 
 mod allow;
+mod authorize;
+mod backends;
 mod batch;
 mod caller;
 mod events;
@@ -49,6 +51,8 @@ mod telemetry;
 mod workload;
 
 pub use allow::*;
+pub use authorize::*;
+pub use backends::*;
 pub use batch::*;
 pub use caller::*;
 pub use events::*;

@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allow, AllowMode, Caller, Deny, InboundRoute, Limit, Mode, Patience, Pool, Refusals, Retry,
-    Route, Shed, TlsMode, WritesAffect,
+    Allow, AllowMode, Authorize, Caller, Deny, InboundRoute, Limit, Mode, Patience, Pool, Refusals,
+    Retry, Route, Shed, Sticky, TlsMode, WritesAffect,
 };
 use crate::config::{Balance, HumanDuration, List, Timeout};
 
@@ -24,6 +24,8 @@ section! {
         pub timeout: Option<Timeout>,
         /// Default: `latency`.
         pub balance: Option<Balance>,
+        /// Who keeps one backend, when a Gateway API route splits the calls. Default: `none`.
+        pub sticky: Option<Sticky>,
         /// Over how long a new pod's share of the calls grows. Default: 10s.
         pub warm_up: Option<HumanDuration>,
         pub retry: Option<Retry>,
@@ -50,6 +52,9 @@ section! {
         /// Requests that never reach the app.
         pub deny: List<Deny>,
         pub limits: List<Limit>,
+        /// Servers that are asked, in this order, whether a request may reach the app.
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        pub authorize: List<Authorize>,
         pub shed: Option<Shed>,
         /// Default: as the whole mesh has it.
         pub patience: Option<Patience>,

@@ -6,7 +6,7 @@ use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, Mode, OutsideTls, Pool, Retry};
+use super::{Batch, Mode, OutsideTls, Pool, Retry, ServiceBackend, Sticky};
 use crate::config::{
     Balance, Discovered, FieldName, HumanDuration, List, Listen, Percent, Ratio, Size, Timeout,
 };
@@ -22,6 +22,10 @@ section! {
         pub listen: Option<Listen>,
         /// Where calls go. Default: where the app was going.
         pub endpoints: Option<List<Address>>,
+        /// Versions of the service that share its calls, in place of `endpoints`.
+        pub backends: Option<List<ServiceBackend>>,
+        /// Who keeps one backend. Default: `none`.
+        pub sticky: Option<Sticky>,
         /// How long the service may take to start its answer. Default: none.
         pub timeout: Option<Timeout>,
         /// Calls use mutual TLS, and each endpoint must prove one of these SPIFFE IDs.
@@ -170,7 +174,12 @@ impl Service {
         Self {
             hosts: self.hosts.clone(),
             listen: self.listen,
-            endpoints: self.endpoints.as_ref().or(defaults.endpoints.as_ref()).cloned(),
+            endpoints: self
+                .endpoints
+                .clone()
+                .or_else(|| defaults.endpoints.clone().filter(|_| self.backends.is_none())),
+            backends: self.backends.clone(),
+            sticky: self.sticky.or(defaults.sticky),
             timeout: self.timeout.or(defaults.timeout),
             // One of the two replaces both defaults.
             identity: self

@@ -51,6 +51,8 @@ macro_rules! keys {
 }
 
 mod admission;
+mod authorize;
+mod backends;
 mod batch;
 mod caller;
 mod events;
@@ -120,6 +122,7 @@ pub fn check(config: &Config) -> Checked {
     inbound_routes(config)?;
     caller::check(&config.caller)?;
     admission::check(config)?;
+    authorize::check(config)?;
     mesh::check(config)?;
     config.context.as_ref().map_or(Ok(()), context)?;
     config.telemetry.otlp.as_ref().map_or(Ok(()), otlp)?;
@@ -221,9 +224,11 @@ fn leads_to(address: &Address, listen: Listen) -> bool {
 
 fn services(config: &Config) -> Checked {
     let defaults = &config.service_defaults;
-    for (key, is_set) in
-        [("hosts", defaults.hosts.is_some()), ("listen", defaults.listen.is_some())]
-    {
+    for (key, is_set) in [
+        ("hosts", defaults.hosts.is_some()),
+        ("listen", defaults.listen.is_some()),
+        ("backends", defaults.backends.is_some()),
+    ] {
         if is_set {
             let cause = format!("services cannot share `{key}`");
             return broken(keys!["service_defaults", key], cause, "set it on each service");
@@ -236,7 +241,9 @@ fn services(config: &Config) -> Checked {
         let here = keys!["services", name];
         plain_name(here.clone(), name)?;
         routes(&here, service, config)?;
-        mesh::service(&here, &service.or(defaults), config)?;
+        let whole = service.or(defaults);
+        mesh::service(&here, &whole, config)?;
+        backends::check(&here, &whole, config)?;
         for (at, host) in service.host_names(name).enumerate() {
             let keys = if at == 0 { here.clone() } else { keys![here; "hosts", at - 1] };
             if Address::from_host(&host, 80).is_none() {
@@ -252,12 +259,12 @@ fn services(config: &Config) -> Checked {
                 return broken(keys, cause, "a host can belong to one service only");
             }
         }
-        let endpoints = service.endpoints.as_ref().or(defaults.endpoints.as_ref());
+        let endpoints = whole.endpoints.as_ref();
         if endpoints.is_some_and(|endpoints| endpoints.is_empty()) {
             let hint = "list at least one, or remove the key to go where the app was going";
             return broken(keys![here; "endpoints"], "`endpoints` is empty", hint);
         }
-        if service.listen.is_some() && endpoints.is_none() {
+        if service.listen.is_some() && endpoints.is_none() && whole.backends.is_none() {
             let cause = "a call to this port does not say where it is going";
             return broken(keys![here; "listen"], cause, "give the service `endpoints`");
         }
@@ -276,22 +283,7 @@ fn context(context: &Context) -> Checked {
             "give 1KiB to 32KiB",
         );
     }
-    let is_reserved = |name: &str| {
-        const RESERVED: [&str; 10] = [
-            "connection",
-            "content-length",
-            "expect",
-            "grpc-timeout",
-            "host",
-            "te",
-            "traceparent",
-            "tracestate",
-            "transfer-encoding",
-            "upgrade",
-        ];
-        RESERVED.contains(&name) || name.starts_with("nearside-")
-    };
-    match context.headers.iter().position(|name| is_reserved(name.0.as_str())) {
+    match context.headers.iter().position(super::scalar::FieldName::is_reserved) {
         Some(at) => broken(
             keys!["context", "headers", at],
             "this header belongs to each call itself",

@@ -1,5 +1,8 @@
 //! Tells from its first bytes whether a connection carries HTTP for an origin server.
 
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+
 use std::future::poll_fn;
 use std::time::Duration;
 

@@ -8,6 +8,8 @@ mod h2;
 mod screen;
 mod timeouts;
 
+#[cfg(any(test, fuzzing))]
+pub use self::detect::properties::protocol_detection;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Poll, ready};

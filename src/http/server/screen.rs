@@ -20,6 +20,7 @@ pub fn screen(request: &mut Request) -> Result<ConnectionOptions, Problem> {
     }
     let has_options =
         check(request).map_err(|detail| Problem::new(ProxyError::BadRequest, detail))?;
+    crate::http::target::add_root_path(request.uri_mut());
     let version = request.version();
     if !has_options && version != Version::HTTP_10 && request.method() != Method::CONNECT {
         return Ok(ConnectionOptions::default());

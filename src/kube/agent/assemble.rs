@@ -1,5 +1,6 @@
 //! Makes a sidecar's config out of what the control plane has said.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use serde_json::{Value as Json, json};
@@ -8,7 +9,7 @@ use super::OwnPod;
 use super::knowledge::KnownServices;
 use crate::config::{
     Caller, Config, Discovered, File, KeySource, List, Listen, Mode, PodPolicies, PodPort,
-    PodPorts, Policy, PolicyKind, PolicySource, Secret, Service,
+    PodPorts, Policy, PolicyKind, PolicySource, RoutingRule, Secret, Service, ServiceBackend,
 };
 use crate::kube::KubeError;
 use crate::kube::pod::{self, Capture};
@@ -26,9 +27,19 @@ pub fn config(pod: &OwnPod, known: &KnownServices, is_stale: bool) -> Result<Con
 
     let is_wanted =
         |entry: &&CatalogEntry| known.wanted.contains(&entry.name) || entry.name == own.name;
+    let reach = |entry: &CatalogEntry| reached(pod, entry, services.get(&entry.name), is_stale);
     for entry in catalog.iter().flatten().filter(is_wanted) {
-        let service =
-            service(pod, entry, services.get(&entry.name), [&config.caller, &mesh_wide], is_stale);
+        let state = services.get(&entry.name);
+        let mut service = governed(reach(entry), entry, state, [&config.caller, &mesh_wide]);
+        if let Some(rules) = state.and_then(|own| own.rules.as_ref()) {
+            let find = |name: &str| catalog.iter().flatten().find(|own| own.name == name);
+            add_backends(&mut service, serde_json::from_value(rules.clone())?, |name| {
+                find(name).map(reach)
+            });
+        }
+        if !takes_context(&service) {
+            service.send_context = Some(false);
+        }
         config.services.insert(entry.name.clone(), service);
     }
 
@@ -99,12 +110,12 @@ fn open_ports(pod: &OwnPod, own: &wire::Own, config: &mut Config) {
     config.admin.probes = Some(Listen((any, pod::PROBES_PORT).into()));
 }
 
-fn service(
-    pod: &OwnPod,
+/// With the callers' half of its policy.
+fn governed(
+    reached: Service,
     entry: &CatalogEntry,
     state: Option<&wire::Service>,
     [own_caller, mesh_wide]: [&Caller; 2],
-    is_stale: bool,
 ) -> Service {
     let policy = state.and_then(wire::Service::policy_for_callers).and_then(|spec| {
         let newer = |error: &_| {
@@ -112,13 +123,66 @@ fn service(
         };
         Policy::read(&spec).inspect_err(newer).ok()
     });
-    let mut service = policy.unwrap_or_default().outbound_for(own_caller, mesh_wide);
+    let Service { endpoints, identity, discovered, .. } = reached;
+    Service {
+        endpoints,
+        identity,
+        discovered,
+        ..policy.unwrap_or_default().outbound_for(own_caller, mesh_wide)
+    }
+}
+
+/// A backend gives only its endpoints. The policy and the routes of its own Service do not apply.
+fn add_backends(
+    service: &mut Service,
+    rules: Vec<RoutingRule>,
+    reach: impl Fn(&str) -> Option<Service>,
+) {
+    let named = rules.iter().flat_map(|rule| &rule.backends).filter_map(|own| own.name.as_deref());
+    let backend = |name: &str| {
+        let Service { endpoints, identity, discovered, .. } = reach(name)?;
+        let (name, endpoints) = (name.to_owned(), endpoints?);
+        Some(ServiceBackend { name, endpoints, weight: None, when: None, identity, discovered })
+    };
+    service.backends =
+        Some(List(named.collect::<BTreeSet<_>>().into_iter().filter_map(backend).collect()));
+    let Some(own) = &mut service.discovered else { return };
+    own.rules = rules;
+    let is_omitted = service
+        .active_backends()
+        .all(|(_, own)| own.discovered.is_some_and(|own| own.omits_this_pod));
+    service.discovered.iter_mut().for_each(|own| own.omits_this_pod &= is_omitted);
+}
+
+/// Only a sidecar may be sent a request's context.
+fn takes_context(service: &Service) -> bool {
+    let is_meshed = |own: &Service| {
+        own.discovered.as_ref().is_some_and(|known| {
+            known.unmeshed.is_empty() && (own.identity.is_some() || known.addresses.is_empty())
+        })
+    };
+    if service.backends.is_none() {
+        return is_meshed(service);
+    }
+    let is_idle = |own: &Service| own.endpoints.as_ref().is_some_and(|all| all.is_empty());
+    service.active_backends().all(|(_, own)| is_meshed(&own) || is_idle(&own))
+}
+
+/// How its pods are reached.
+fn reached(
+    pod: &OwnPod,
+    entry: &CatalogEntry,
+    state: Option<&wire::Service>,
+    is_stale: bool,
+) -> Service {
+    let mut service = Service::default();
     let mut discovered = Discovered {
         uid: state.map(|state| state.uid.clone()).unwrap_or_default(),
         addresses: entry.addresses.iter().map(|&ip| (ip, entry.port).into()).collect(),
         unmeshed: Vec::new(),
         omits_this_pod: false,
         policy: state.and_then(|state| state.policy.clone()).unwrap_or_default(),
+        rules: Vec::new(),
     };
 
     // Behind one address, all must take the same kind of connection.
@@ -142,10 +206,6 @@ fn service(
     identities.sort();
     identities.dedup();
 
-    let is_headless = entry.addresses.is_empty();
-    if !discovered.unmeshed.is_empty() || (identities.is_empty() && !is_headless) {
-        service.send_context = Some(false);
-    }
     service.identity = (!identities.is_empty()).then_some(List(identities));
     Service { discovered: Some(discovered), ..service }
 }

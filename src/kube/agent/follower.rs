@@ -118,7 +118,7 @@ impl ControlWatcher {
         let question = Question {
             services: known.map(|known| known.wanted.clone()).unwrap_or_default(),
             seen: known.map(|known| known.state.digest).filter(|_| !is_urgent),
-            keys: wire::WORKLOAD_KEYS,
+            keys: wire::ROUTING_KEYS,
             catalog_seen: known.map(|known| known.state.catalog_digest),
         };
         let limit = match question.seen {

@@ -30,6 +30,8 @@ type GovernedService = (Arc<Service>, Option<Rc<PolicyInForce<Policy>>>);
 pub struct NamespacePolicies {
     pub services: Vec<GovernedService>,
     pub workloads: Vec<(String, Rc<PolicyInForce<WorkloadPolicy>>)>,
+    /// The Services that a route offers as versions of one that has a policy, with that one.
+    pub versions: BTreeMap<String, String>,
 }
 
 impl NamespacePolicies {
@@ -56,7 +58,11 @@ impl NamespacePolicies {
             (&pod.spec.service_account_name, pod.namespace().unwrap_or_default());
         let workloads = self.workloads_of(pod).map(|(name, own)| (name.clone(), own.spec.clone()));
         Own {
-            name: name.unwrap_or_else(|| format!("{account}.{namespace}.sa")),
+            name: self
+                .parent_of(pod)
+                .cloned()
+                .or(name)
+                .unwrap_or_else(|| format!("{account}.{namespace}.sa")),
             policies,
             workloads: Some(workloads.collect()),
             protocols,
@@ -67,6 +73,21 @@ impl NamespacePolicies {
                 spec,
             }),
         }
+    }
+
+    /// A canary's pods take the name of the Service that they stand in for, so that their writes
+    /// outdate its answers. Those that have a `ServicePolicy` keep their own.
+    pub fn parent_of(&self, pod: &Pod) -> Option<&String> {
+        if self.versions.is_empty() {
+            return None;
+        }
+        let selecting = || {
+            self.services
+                .iter()
+                .filter(|(own, _)| own.spec.as_ref().is_some_and(|spec| selects(spec, pod)))
+        };
+        let parent = selecting().find_map(|(own, _)| self.versions.get(&host_of(own)));
+        parent.filter(|_| selecting().all(|(_, policy)| policy.is_none()))
     }
 
     /// The `caller` of a Service's pods, if a `WorkloadPolicy` has a say in it. Its callers may share

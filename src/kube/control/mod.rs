@@ -3,6 +3,7 @@
 mod admission;
 mod authority;
 mod coverage;
+mod gateway;
 mod keyring;
 mod members;
 mod older;
@@ -69,7 +70,7 @@ pub async fn run(settings: ControlSettings) -> Result<(), KubeError> {
     let mut terminate = signal(SignalKind::terminate())?;
     let client = connect().await?;
     let control = Rc::new(Control {
-        watched: Watched::start(&client, settings.namespace()),
+        watched: Watched::start(&client, &settings),
         tokens: TokenReviews::new(&client),
         service_policies: PolicyJudge::new(),
         workload_policies: PolicyJudge::new(),
@@ -88,6 +89,7 @@ pub async fn run(settings: ControlSettings) -> Result<(), KubeError> {
         spawn_owned(Rc::clone(&control).keep("keys", Secrets::reconcile)),
         spawn_owned(Rc::clone(&control).keep("roots", publish::roots)),
         spawn_owned(Rc::clone(&control).keep("statuses", status::report)),
+        spawn_owned(Rc::clone(&control).keep("routes' statuses", gateway::status::report)),
     ];
     terminate.recv().await;
     connections.advance(DrainPhase::Leaving);

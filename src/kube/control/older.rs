@@ -4,7 +4,7 @@
 
 use serde_json::{Value as Json, json};
 
-use crate::config::{AllowMode, Config, PodPolicies};
+use crate::config::{AllowMode, Config, List, PodPolicies, ServiceBackend, Variables, settings};
 use crate::kube::wire::{self, DesiredState, Question};
 use crate::route::Peers;
 
@@ -13,6 +13,13 @@ const BEFORE_SERVICES: &str = "0";
 const AFTER_SERVICES: &str = "zzzz";
 
 pub fn adapt(state: &mut DesiredState, question: &Question) {
+    if question.keys < wire::ROUTING_KEYS {
+        let workloads = state.own.workloads.iter_mut().flat_map(|all| all.values_mut());
+        workloads.for_each(without_routing_keys);
+        specs(state).for_each(without_routing_keys);
+        without_routing_keys(&mut state.mesh.config);
+        configured_services(&mut state.mesh.config).for_each(without_routing_keys);
+    }
     if question.keys < wire::WORKLOAD_KEYS {
         without_workloads(state);
     }
@@ -25,17 +32,61 @@ pub fn adapt(state: &mut DesiredState, question: &Question) {
         remove(spec, ["routes"]);
     }
     specs(state).for_each(of_service);
-    let config = &mut state.mesh.config;
-    config.get_mut("service_defaults").into_iter().for_each(of_service);
-    let listed = config.get_mut("services").and_then(Json::as_object_mut);
-    listed.into_iter().flat_map(|all| all.values_mut()).for_each(of_service);
+    configured_services(&mut state.mesh.config).for_each(of_service);
 }
 
-/// Whether a sidecar from before `WORKLOAD_KEYS` enforces less than a policy says.
-pub fn needs_workload_keys(spec: &Json) -> bool {
+/// Whether a sidecar of the first release cannot do what a policy says.
+pub fn needs_newer_sidecar(spec: &Json) -> bool {
     let mut known = spec.clone();
     remove_workload_keys(&mut known);
-    known != *spec || spec.get("telemetry").is_some()
+    known != *spec
+        || spec.get("telemetry").is_some()
+        || spec.pointer("/inbound/authorize").is_some()
+}
+
+fn configured_services(config: &mut Json) -> impl Iterator<Item = &mut Json> {
+    config.as_object_mut().into_iter().flatten().flat_map(|(key, own)| match key.as_str() {
+        "service_defaults" => vec![own],
+        "services" => own.as_object_mut().into_iter().flat_map(|all| all.values_mut()).collect(),
+        _ => Vec::new(),
+    })
+}
+
+/// Of a policy, a config or a service. The heaviest backend gets all calls. The server of an
+/// `authorize` rule cannot be asked, so a rule that fails closed denies what it matches.
+fn without_routing_keys(section: &mut Json) {
+    let listed = |own: Option<&Json>| match own {
+        Some(Json::Array(all)) => all.clone(),
+        only => only.into_iter().filter(|own| !own.is_null()).cloned().collect(),
+    };
+    let backends = settings::<List<ServiceBackend>>(&section["backends"], Variables::Expanded);
+    if let Some(heaviest) =
+        backends.iter().flat_map(|all| all.iter().rev()).max_by_key(|own| own.weight())
+    {
+        section["endpoints"] = json!(heaviest.endpoints);
+        heaviest.identity.iter().for_each(|own| section["identity"] = json!(own));
+    }
+    remove(section, ["backends", "sticky"]);
+    let Some(inbound) = section.get_mut("inbound") else { return };
+    let (rules, mut deny) = (listed(inbound.get("authorize")), listed(inbound.get("deny")));
+    remove(inbound, ["authorize"]);
+    for rule in rules.iter().filter(|own| own["mode"] != "observe") {
+        let (name, except) = (&rule["name"], listed(rule.get("except")));
+        let patterns = Some(listed(rule.get("match"))).filter(|all| !all.is_empty());
+        let patterns = patterns.unwrap_or(vec!["/**".into()]);
+        if rule["on_error"] != "pass" {
+            deny.push(
+                json!({ "name": name, "mode": "enforce", "match": patterns, "except": except }),
+            );
+        }
+        // Nor can it remove the headers that only the server may give.
+        deny.extend(
+            listed(rule.get("headers")).iter().filter_map(Json::as_str).map(
+                |header| json!({ "name": name, "mode": "enforce", "headers": { header: "*" } }),
+            ),
+        );
+        inbound["deny"] = json!(deny);
+    }
 }
 
 fn specs(state: &mut DesiredState) -> impl Iterator<Item = &mut Json> {
@@ -152,6 +203,32 @@ mod tests {
             })
         );
         assert_eq!(policies_for("anyone")["zzzz"], json!({ "tls": { "mode": "permissive" } }));
+    }
+
+    #[test]
+    fn an_older_sidecar_fails_closed_for_authorize_and_calls_the_heaviest_backend() {
+        let rule = |name, more: Json| {
+            let mut own = json!({ "name": name, "url": "http://a" });
+            json_patch::merge(&mut own, &more);
+            own
+        };
+        let backend = |name, weight| json!({ "name": name, "endpoints": format!("{name}:80"), "weight": weight });
+        let mut section = json!({
+            "sticky": "user",
+            "backends": [backend("new", 1), backend("old", 9)],
+            "inbound": { "deny": { "match": "/a" }, "authorize": [
+                rule("tried", json!({ "mode": "observe" })),
+                rule("waf", json!({ "except": "/health" })),
+                rule("open", json!({ "on_error": "pass", "headers": "x-user" })),
+            ] },
+        });
+        without_routing_keys(&mut section);
+        let deny = json!([
+            { "match": "/a" },
+            { "name": "waf", "mode": "enforce", "match": ["/**"], "except": ["/health"] },
+            { "name": "open", "mode": "enforce", "headers": { "x-user": "*" } },
+        ]);
+        assert_eq!(section, json!({ "endpoints": ["old:80"], "inbound": { "deny": deny } }));
     }
 
     #[test]

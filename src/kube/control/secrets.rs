@@ -190,3 +190,16 @@ impl StoredKeys {
         all.join("\n") + "\n"
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_secret_of_the_first_release_opens_whole() {
+        let written = include_str!("../../../tests/fixtures/0.1.0/keys.json");
+        let stored: StoredKeys = serde_json::from_str(written).unwrap();
+        assert_eq!(serde_json::to_string(&stored).unwrap(), written);
+        assert!(rcgen::KeyPair::from_pem(&stored.authorities.in_use().unwrap().key).is_ok());
+    }
+}

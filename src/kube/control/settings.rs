@@ -19,6 +19,9 @@ pub struct ControlSettings {
     pub keys: KeySettings,
     #[serde(default = "first_webhook_port")]
     pub webhook_port: u16,
+    /// Leaves Gateway API's routes to another mesh.
+    #[serde(default)]
+    pub ignores_routes: bool,
     /// What every sidecar's config starts from.
     pub config: Json,
     #[serde(skip)]

@@ -13,7 +13,7 @@ use super::policies::{PolicyJudge, PolicyVerdict, PolicyVerdicts};
 use super::watch::{Pod, is_external_name, policy_resource, selects, sidecar_image};
 use super::world::ClusterState;
 use super::{Control, lost_race, older};
-use crate::config::{Policy, PolicyInbound, PolicyKind, Route, WorkloadPolicy};
+use crate::config::{Policy, PolicyInbound, PolicyKind, Route, Sticky, WorkloadPolicy};
 use crate::kube::pod::Capture;
 use crate::kube::{KubeError, wire};
 
@@ -36,7 +36,9 @@ struct PolicyReport<'a> {
     detached: Shortfall,
     /// False if it is only for callers.
     is_for_pods: bool,
-    more: Option<(&'static str, Shortfall)>,
+    /// A route sends them the Service's calls, though it does not select them.
+    unselected: Vec<&'a Arc<Pod>>,
+    more: Vec<(&'static str, Shortfall)>,
 }
 
 pub async fn report(control: &Control) -> Result<(), KubeError> {
@@ -44,7 +46,7 @@ pub async fn report(control: &Control) -> Result<(), KubeError> {
     let mut heard = control.known_keys.take();
     heard.retain(|uid, _| world.members.get(uid).is_some());
     let is_older = heard.iter().filter_map(|(uid, keys)| {
-        Some((sidecar_image(&world.members.get(uid)?.pod)?, *keys < wire::WORKLOAD_KEYS))
+        Some((sidecar_image(&world.members.get(uid)?.pod)?, *keys < wire::ROUTING_KEYS))
     });
     let writer = StatusWriter { control, world: &world, is_older: is_older.collect() };
     control.known_keys.replace(heard);
@@ -103,6 +105,7 @@ impl<'a> StatusWriter<'a> {
             )),
             Some(_) => None,
         };
+        let unselected = self.world.pods_of_versions(&namespace, &name.name);
         let policy = verdict.in_force.as_ref().map(|own| &own.policy);
         let routes = policy.iter().flat_map(|own| &own.routes);
         let lack = match (&self.control.settings.mesh_wide.cluster, detached) {
@@ -110,13 +113,19 @@ impl<'a> StatusWriter<'a> {
                 "NoCluster",
                 "the mesh has no Redis, so only `ttl` applies; set the chart's `redis.enabled`",
             )),
-            (_, Some(_)) => Some((
+            (_, Some(_)) if unselected.is_empty() => Some((
                 "NoProvider",
                 "no sidecar announces this Service's writes, so only `ttl` applies",
             )),
-            (Some(_), None) => None,
+            (Some(_), _) => None,
         };
         let owned = |(reason, message): (_, &str)| (reason, message.to_owned());
+        let is_lasting = routes.flat_map(|all| all.iter()).any(Route::has_lasting_answers);
+        let until_changed = is_lasting.then(|| ("UntilChanged", lack.map(owned)));
+        let is_routed = self.world.routes.has_parent(&format!("{}.{namespace}", name.name));
+        let no_route = ("NoRoute", "no HTTPRoute or GRPCRoute has this Service as its parent");
+        let sticky = policy.and_then(|own| own.sticky).filter(|own| *own != Sticky::None);
+        let sticky = sticky.map(|_| ("Sticky", (!is_routed).then(|| owned(no_route))));
         let is_selected = |pod: &&Arc<Pod>| spec.is_some_and(|spec| selects(spec, pod));
         PolicyReport {
             pods: self.world.members.running_in(&namespace).filter(is_selected).collect(),
@@ -124,10 +133,8 @@ impl<'a> StatusWriter<'a> {
             is_for_pods: policy.is_some_and(|own| {
                 own.inbound != PolicyInbound::default() || own.tls.is_some() || own.caller.is_some()
             }),
-            more: routes
-                .flat_map(|all| all.iter())
-                .any(Route::has_lasting_answers)
-                .then(|| ("UntilChanged", lack.map(owned))),
+            unselected,
+            more: [until_changed, sticky].into_iter().flatten().collect(),
         }
     }
 
@@ -137,29 +144,42 @@ impl<'a> StatusWriter<'a> {
             verdict.in_force.as_ref().is_some_and(|own| own.policy.selector.matches(pod.labels()))
         };
         let pods = self.world.members.running_in(&namespace).filter(is_selected).collect();
-        PolicyReport { pods, detached: None, is_for_pods: true, more: None }
+        PolicyReport {
+            pods,
+            detached: None,
+            is_for_pods: true,
+            unselected: Vec::new(),
+            more: Vec::new(),
+        }
     }
 
     fn status<P>(&self, verdict: &PolicyVerdict<P>, mut report: PolicyReport<'_>) -> Json {
         report.pods.sort_by_key(|pod| &pod.metadata.name);
         let older_images = self.older_images(verdict, &report.pods);
         let gap = |pod: &&Arc<Pod>| Some((pod.name_any(), gap_of(pod, &older_images)?));
-        let gaps: Vec<_> =
-            report.pods.iter().filter(|_| report.is_for_pods).filter_map(gap).collect();
+        report.unselected.sort_by_key(|pod| &pod.metadata.name);
+        let why = "gets calls by a route, but the Service does not select it; use a WorkloadPolicy";
+        let unselected =
+            report.unselected.iter().map(|pod| (pod.name_any(), ("NotSelected", why.to_owned())));
+        let gaps = report.pods.iter().filter_map(gap).chain(unselected);
+        let gaps: Vec<_> = gaps.filter(|_| report.is_for_pods).collect();
+        let served = report.pods.len() + report.unselected.len();
         let detached = report.detached.or_else(|| {
             report.pods.is_empty().then(|| (NO_PODS, "it selects no running pod".to_owned()))
         });
         let not_enforced = gaps.first().map(|(pod, (reason, why))| {
-            (*reason, format!("on {} of {} pods; {pod} {why}", gaps.len(), report.pods.len()))
+            (*reason, format!("on {} of {} pods; {pod} {why}", gaps.len(), served))
         });
         let conditions = [
             Some(("Accepted", verdict.refusal.clone().map(|why| ("Invalid", why)))),
             Some(("Attached", detached.clone())),
             report.is_for_pods.then(|| ("Enforced", detached.or(not_enforced))),
-            report.more,
         ];
-        let conditions =
-            conditions.into_iter().flatten().map(|own| condition(&verdict.object, own));
+        let conditions = conditions
+            .into_iter()
+            .flatten()
+            .chain(report.more)
+            .map(|own| condition(&verdict.object, own));
         let listed = |all: Vec<Json>| Some(all).filter(|all| !all.is_empty());
         let gap = |(pod, (reason, why)): &(_, (_, _))| json!({ "pod": pod, "reason": reason, "message": format!("it {why}") });
         json!({
@@ -179,7 +199,7 @@ impl<'a> StatusWriter<'a> {
         verdict: &PolicyVerdict<P>,
         pods: &[&'p Arc<Pod>],
     ) -> BTreeSet<&'p str> {
-        if !verdict.in_force.as_ref().is_some_and(|own| older::needs_workload_keys(&own.spec)) {
+        if !verdict.in_force.as_ref().is_some_and(|own| older::needs_newer_sidecar(&own.spec)) {
             return BTreeSet::new();
         }
         let stated = verdict.object.data["status"]["olderImages"].as_array();
@@ -209,17 +229,29 @@ fn gap_of(pod: &Pod, older_images: &BTreeSet<&str>) -> Option<(&'static str, Str
 }
 
 fn condition(object: &DynamicObject, (kind, shortfall): (&str, Shortfall)) -> Json {
-    let status = if shortfall.is_some() { "False" } else { "True" };
-    let (reason, message) = shortfall.unwrap_or((kind, String::new()));
-    let old = object.data["status"]["conditions"].as_array();
-    let same = old.into_iter().flatten().find(|own| own["type"] == kind && own["status"] == status);
+    let why = shortfall.as_ref().map_or((kind, ""), |(reason, message)| (reason, message));
+    let old = &object.data["status"]["conditions"];
+    stamped(kind, shortfall.is_none(), why, object.metadata.generation, old)
+}
+
+/// A condition, which keeps its time of transition if the `old` ones have it with the same status.
+pub fn stamped(
+    kind: &str,
+    is_true: bool,
+    (reason, message): (&str, &str),
+    generation: Option<i64>,
+    old: &Json,
+) -> Json {
+    let status = if is_true { "True" } else { "False" };
+    let mut old = old.as_array().into_iter().flatten();
+    let same = old.find(|own| own["type"] == kind && own["status"] == status);
     let now = || format!("{:.0}", jiff::Timestamp::now()).into();
     json!({
         "type": kind,
         "status": status,
         "reason": reason,
         "message": message,
-        "observedGeneration": object.metadata.generation,
+        "observedGeneration": generation,
         "lastTransitionTime": same.map_or_else(now, |own| own["lastTransitionTime"].clone()),
     })
 }

@@ -3,8 +3,10 @@
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
 };
@@ -20,14 +22,20 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch::Sender;
+use tokio::time::{Instant, sleep};
 
-use super::NAME;
+use super::gateway::RouteKind;
+use super::{ControlSettings, NAME};
 use crate::config::{Policy, PolicyKind, WorkloadPolicy};
 use crate::kube::inject::PREFIX;
 use crate::kube::pod::{ROOTS_CONFIG_MAP, SETTINGS_VARIABLE, SIDECAR, Settings};
 use crate::net::{Task, spawn_owned};
+use crate::telemetry::log::Throttle;
 
 pub const KEYS_SECRET: &str = "nearside-keys";
+
+/// How soon a kind that the cluster lacks is looked for again.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(3);
 
 pub struct Watched {
     pub pods: Store<Pod>,
@@ -35,6 +43,7 @@ pub struct Watched {
     pub slices: Store<EndpointSlice>,
     pub service_policies: Store<DynamicObject>,
     pub workload_policies: Store<DynamicObject>,
+    pub routes: Vec<(RouteKind, Store<DynamicObject>)>,
     pub limit_ranges: Store<LimitRange>,
     pub quotas: Store<ResourceQuota>,
     pub namespaces: Store<Namespace>,
@@ -105,7 +114,9 @@ pub struct PodAddress {
 }
 
 impl Watched {
-    pub fn start(client: &Client, namespace: &str) -> Self {
+    pub fn start(client: &Client, settings: &ControlSettings) -> Self {
+        let (namespace, kinds) = (settings.namespace(), RouteKind::ALL.into_iter());
+        let kinds = kinds.filter(|_| !settings.ignores_routes);
         let mut starter = Starter { changes: Sender::default(), tasks: Vec::new() };
         let all = watcher::Config::default;
         let named = |name: &str| all().fields(&format!("metadata.name={name}"));
@@ -115,6 +126,7 @@ impl Watched {
             pods: starter.start(Api::all_with(client.clone(), &pods), pods, all(), trim),
             service_policies: starter.policies::<Policy>(client),
             workload_policies: starter.policies::<WorkloadPolicy>(client),
+            routes: kinds.map(|kind| (kind, starter.optional(client, kind.resource()))).collect(),
             limit_ranges: starter.typed(Api::all(client.clone()), all()),
             quotas: starter.typed(Api::all(client.clone()), all()),
             services: starter.typed(Api::all(client.clone()), all()),
@@ -144,6 +156,7 @@ impl Watched {
             self.keys.wait_until_ready(),
             self.injectors.wait_until_ready(),
             self.validators.wait_until_ready(),
+            join_all(self.routes.iter().map(|(_, own)| own.wait_until_ready())),
         );
     }
 }
@@ -191,6 +204,22 @@ fn trim(pod: &mut Pod) {
     }
 }
 
+fn slim(object: &mut impl Resource) {
+    let metadata = object.meta_mut();
+    metadata.managed_fields = None;
+    metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| key.contains(PREFIX)));
+}
+
+fn status_code(error: &watcher::Error) -> Option<u16> {
+    use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+    match error {
+        InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchError(status) => Some(status.code),
+        _ => None,
+    }
+}
+
 struct Starter {
     changes: Sender<()>,
     tasks: Vec<Task>,
@@ -200,6 +229,56 @@ impl Starter {
     fn policies<P: PolicyKind>(&mut self, client: &Client) -> Store<DynamicObject> {
         let kind = policy_resource::<P>();
         self.start(Api::all_with(client.clone(), &kind), kind, watcher::Config::default(), |_| {})
+    }
+
+    /// For a kind whose definition may be installed later, or never. Until then there are none of it.
+    fn optional(&mut self, client: &Client, kind: ApiResource) -> Store<DynamicObject> {
+        let (api, changes) =
+            (Api::<DynamicObject>::all_with(client.clone(), &kind), self.changes.clone());
+        let mut writer = Writer::new(kind.clone());
+        let store = writer.as_reader();
+        self.tasks.push(spawn_owned(async move {
+            let (name, throttle, mut is_listed) = (kind.plural, Throttle::new(), false);
+            let mut was_refused = false;
+            loop {
+                let mut events =
+                    pin!(watcher(api.clone(), watcher::Config::default()).modify(slim));
+                while let Some(event) = events.next().await {
+                    let code = event.as_ref().err().and_then(status_code);
+                    match event {
+                        Ok(event) => {
+                            is_listed |= matches!(event, watcher::Event::InitDone);
+                            writer.apply_watcher_event(&event);
+                            changes.send_replace(());
+                            continue;
+                        }
+                        Err(error)
+                            if !matches!(code, Some(404 | 410))
+                                && throttle.admit(Instant::now()).is_some() =>
+                        {
+                            tracing::warn!(%error, "the watch of {name} broke, and will resume");
+                        }
+                        Err(_) => {}
+                    }
+                    // Never once there has been a list, since a restarting API server may say either.
+                    let is_refused = !is_listed && matches!(code, Some(403 | 404));
+                    // Nor at the first, or a new replica could serve a mesh without its routes.
+                    if is_refused && !std::mem::replace(&mut was_refused, true) {
+                        break;
+                    }
+                    if is_refused {
+                        writer.apply_watcher_event(&watcher::Event::Init);
+                        writer.apply_watcher_event(&watcher::Event::InitDone);
+                        is_listed = true;
+                    }
+                    if code != Some(410) {
+                        break;
+                    }
+                }
+                sleep(LOOK_AGAIN_AFTER).await;
+            }
+        }));
+        store
     }
 
     fn typed<K>(&mut self, api: Api<K>, which: watcher::Config) -> Store<K>
@@ -228,12 +307,7 @@ impl Starter {
         let writer = Writer::new(kind);
         let store = writer.as_reader();
         let events = watcher(api, which).default_backoff().modify(move |object| {
-            let metadata = object.meta_mut();
-            metadata.managed_fields = None;
-            metadata
-                .annotations
-                .iter_mut()
-                .for_each(|all| all.retain(|key, _| key.contains(PREFIX)));
+            slim(object);
             trim(object);
         });
         self.tasks.push(spawn_owned(async move {

@@ -12,6 +12,7 @@ use kube::ResourceExt;
 
 use super::Control;
 use super::coverage::NamespacePolicies;
+use super::gateway::MeshRoutes;
 use super::members::Members;
 use super::policies::PolicyVerdicts;
 use super::secrets::Secrets;
@@ -28,6 +29,7 @@ pub struct ClusterState {
     /// The Service that a call to a pod's own address counts as a call to.
     by_endpoint: HashMap<SocketAddr, EndpointOwner>,
     pub members: Members,
+    pub routes: MeshRoutes,
     pub service_policies: PolicyVerdicts<Policy>,
     pub workload_policies: PolicyVerdicts<WorkloadPolicy>,
 }
@@ -62,6 +64,7 @@ impl ClusterState {
                 .workload_policies
                 .judge(&watched.workload_policies, settings),
             members: Members::new(watched.pods.state(), settings),
+            routes: MeshRoutes::default(),
         };
         let mut slices: HashMap<_, Vec<_>> = HashMap::new();
         for slice in watched.slices.state() {
@@ -98,9 +101,25 @@ impl ClusterState {
                 policy: in_force.map(|own| own.spec.clone()),
                 caller,
                 endpoints: None,
+                rules: None,
             };
             let slices = slices.get(&key).map(Vec::as_slice).unwrap_or_default();
             world.add(&host_of(service), spec, &shared, slices);
+        }
+        let routes = watched
+            .routes
+            .iter()
+            .flat_map(|(kind, all)| all.state().into_iter().map(|own| (*kind, own)));
+        world.routes = MeshRoutes::new(routes.collect(), &services);
+        for (version, parent) in &world.routes.versions {
+            let Some((name, namespace)) = parent.split_once('.') else { continue };
+            let policy = world.service_policies.get(&(namespace.to_owned(), name.to_owned()));
+            if let Some(own) = by_namespace
+                .get_mut(namespace)
+                .filter(|_| policy.is_some_and(|own| own.in_force.is_some()))
+            {
+                own.versions.insert(version.clone(), parent.clone());
+            }
         }
         world.by_namespace = by_namespace;
         world.catalog.0 = digest(&world.catalog.1);
@@ -117,9 +136,7 @@ impl ClusterState {
     ) {
         let addresses: Vec<IpAddr> =
             spec.cluster_ips.iter().flatten().filter_map(|ip| ip.parse().ok()).collect();
-        for (at, port) in tcp_ports(spec).enumerate() {
-            let Ok(number) = port.port.try_into() else { continue };
-            let name = if at == 0 { host.to_owned() } else { format!("{host}.{number}") };
+        for (name, number, port) in named_ports(host, spec) {
             let found = self.endpoints(port, slices, addresses.first().copied());
             let is_behind_own_port = |(target, own): &(SocketAddr, PodEndpoint)| {
                 own.identity.clone().filter(|_| own.address == *target)
@@ -211,26 +228,47 @@ impl ClusterState {
         let (here, none) = (pod.metadata.namespace.as_ref(), NamespacePolicies::default());
         let policies = here.and_then(|name| self.by_namespace.get(name)).unwrap_or(&none);
         let own = policies.own(pod, &self.trust_domain);
+        let called = || question.services.iter().chain([&own.name]);
+        let table = |name: &String| self.routes.table_for(name, here?);
+        let tables: BTreeMap<_, _> =
+            called().filter_map(|name| Some((name, table(name)?))).collect();
         let wanted = || {
-            question
-                .services
-                .iter()
-                .chain([&own.name])
-                .filter_map(|name| self.services.get_key_value(name))
+            let backends = tables.values().flat_map(|own| &own.backends);
+            called().chain(backends).filter_map(|name| self.services.get_key_value(name))
         };
-        let parts: Vec<_> = wanted().map(|(name, (digest, _))| (name, digest)).collect();
+        let table_of = |name| tables.get(name).copied();
+        let parts: Vec<_> = wanted()
+            .map(|(name, (digest, _))| (name, digest, table_of(name).map(|own| own.digest)))
+            .collect();
         let digest = digest(&(self.mesh.0, self.catalog.0, &own, parts));
         (question.seen != Some(digest)).then(|| DesiredState {
             digest,
             mesh: self.mesh.1.clone(),
             services: wanted()
-                .map(|(name, (_, service))| (name.clone(), service.clone()))
+                .map(|(name, (_, service))| {
+                    let rules = table_of(name).map(|own| own.rules.clone());
+                    (name.clone(), wire::Service { rules, ..service.clone() })
+                })
                 .collect(),
             catalog_digest: self.catalog.0,
             catalog: (question.catalog_seen != Some(self.catalog.0))
                 .then(|| self.catalog.1.clone()),
             own: own.clone(),
         })
+    }
+
+    /// Those that a route sends its calls to, though they have no `ServicePolicy` of their own.
+    pub fn pods_of_versions(&self, namespace: &str, service: &str) -> Vec<&Arc<Pod>> {
+        let Some(policies) =
+            self.by_namespace.get(namespace).filter(|own| !own.versions.is_empty())
+        else {
+            return Vec::new();
+        };
+        let host = format!("{service}.{namespace}");
+        self.members
+            .running_in(namespace)
+            .filter(|pod| policies.parent_of(pod) == Some(&host))
+            .collect()
     }
 
     pub fn host_at(&self, address: SocketAddr) -> Host {
@@ -258,6 +296,17 @@ pub fn tcp_ports(spec: &ServiceSpec) -> impl Iterator<Item = &ServicePort> {
         .iter()
         .flatten()
         .filter(|port| port.protocol.as_deref().is_none_or(|own| own == "TCP"))
+}
+
+/// Each with its name in the mesh, and its number.
+pub fn named_ports<'a>(
+    host: &'a str,
+    spec: &'a ServiceSpec,
+) -> impl Iterator<Item = (String, u16, &'a ServicePort)> {
+    tcp_ports(spec).enumerate().filter_map(move |(at, port)| {
+        let number = port.port.try_into().ok()?;
+        Some((if at == 0 { host.to_owned() } else { format!("{host}.{number}") }, number, port))
+    })
 }
 
 /// Whether its owners have asked for a choice of endpoint that only kube-proxy makes.

@@ -51,3 +51,23 @@ impl FrameHeader {
         Some(Self { kind: *kinds.get(usize::from(kind))?, id: u32::from_be_bytes(id), value })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_frames_of_version_1_mean_what_they_did() {
+        for line in include_str!("../../../tests/fixtures/0.2.0/link-frames.txt").lines() {
+            let (hex, kind) = line.split_once(' ').unwrap();
+            let bytes = u64::from_str_radix(hex, 16).unwrap().to_be_bytes();
+            let (header, mut written) = (FrameHeader::read(bytes).unwrap(), Vec::new());
+            assert_eq!(
+                (&*format!("{:?}", header.kind), header.value, header.id),
+                (kind, 0x01_0203, 7)
+            );
+            header.write(&mut written);
+            assert_eq!(written, bytes);
+        }
+    }
+}

@@ -7,6 +7,8 @@
 mod channel;
 mod driver;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 #[cfg(test)]
 mod tests;
 

@@ -1,6 +1,6 @@
 //! Takes any server, for a probe of the pod's own app.
 //!
-//! It reads nothing of the certificate, which may be of version 1 or have a key that ring lacks.
+//! It reads nothing of the certificate, which may be of version 1.
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -42,8 +42,6 @@ impl ServerCertVerifier for AnyServer {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        let mut schemes = provider().signature_verification_algorithms.supported_schemes();
-        schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
-        schemes
+        provider().signature_verification_algorithms.supported_schemes()
     }
 }

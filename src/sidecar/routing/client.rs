@@ -20,8 +20,9 @@ pub struct ServiceClient {
 }
 
 impl ServiceClient {
+    /// `labels` name the service first, and then the backend if this is one's client.
     pub fn new(
-        name: &str,
+        labels: &[(&'static str, &str)],
         service: &config::Service,
         config: &Config,
         discovery: &Discovery,
@@ -49,13 +50,13 @@ impl ServiceClient {
                 };
                 let old = previous.filter(is_kept).and_then(|old| old.policy.endpoints.as_deref());
                 let endpoints =
-                    Arc::new(Endpoints::new(name, service.warm_up.map(|span| span.0), old));
+                    Arc::new(Endpoints::new(labels, service.warm_up.map(|span| span.0), old));
                 let follower = discovery.follow(addresses, &endpoints).map(Arc::new);
                 (Some(endpoints), follower)
             }
         };
         let old_budget = || Some(Arc::clone(&previous?.retry.as_ref()?.budget));
-        let budget = || old_budget().unwrap_or_else(|| Arc::new(RetryBudget::new(name)));
+        let budget = || old_budget().unwrap_or_else(|| Arc::new(RetryBudget::new(labels[0].1)));
         let unmeshed = service.discovered.iter().flat_map(|own| &own.unmeshed);
         let policy = ClientPolicy {
             endpoints,

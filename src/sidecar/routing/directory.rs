@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::backends::ServiceBackends;
 use super::client::ServiceClient;
 use super::service::OutboundService;
 use super::{Common, OriginalDst};
@@ -59,10 +60,13 @@ impl Directory {
             let built = if let Some(same) = old.filter(|old| has_same_basis && old.config == own) {
                 Arc::clone(same)
             } else {
-                let client =
-                    ServiceClient::new(name, &own, config, &discovery, old.map(|old| &old.client))?;
+                let (labels, old_client) =
+                    ([("service", name.as_str())], old.map(|old| &old.client));
+                let client = ServiceClient::new(&labels, &own, config, &discovery, old_client)?;
+                let old_backends = old.map(|old| &old.backends);
+                let backends = ServiceBackends::new(name, &own, config, &discovery, old_backends)?;
                 let old = old.map(Arc::as_ref).filter(|_| keeps_callers);
-                Arc::new(OutboundService::new(name, own, client, common, old))
+                Arc::new(OutboundService::new(name, own, (client, backends), common, old))
             };
             let addresses = service.discovered.iter().flat_map(|own| &own.addresses);
             by_address.extend(addresses.map(|address| (*address, Arc::clone(&built))));
@@ -85,10 +89,14 @@ impl Directory {
         self.endpoints().for_each(|(_, endpoints)| endpoints.tidy(now));
     }
 
-    pub fn endpoints(&self) -> impl Iterator<Item = (&str, &Arc<Endpoints>)> {
-        self.by_host
-            .values()
-            .filter_map(|service| Some((&*service.name, service.client.policy.endpoints.as_ref()?)))
+    /// By `SERVICE`, or `SERVICE/BACKEND`.
+    pub fn endpoints(&self) -> impl Iterator<Item = (String, &Arc<Endpoints>)> {
+        self.by_host.values().flat_map(|service| {
+            service.clients().filter_map(|(backend, client)| {
+                let name: Vec<_> = [&*service.name].into_iter().chain(backend).collect();
+                Some((name.join("/"), client.endpoints.as_ref()?))
+            })
+        })
     }
 
     pub(super) fn find(&self, host: &str) -> Option<&Arc<OutboundService>> {
@@ -103,16 +111,19 @@ impl Directory {
 
     pub fn lasting_salts(&self) -> HashSet<Digest> {
         let routes = self.by_host.values().flat_map(|service| &service.routes.listed);
-        routes.filter_map(|route| route.policy::<CachePolicy>()?.lasting_salt()).collect()
+        let salts = routes.filter_map(|route| route.policy::<CachePolicy>()?.lasting_salt());
+        let lasting = self.by_host.values().filter(|own| own.config.has_lasting_answers());
+        salts.chain(lasting.map(|own| own.routing_digest())).collect()
     }
 
     pub fn expected_of(&self, service: &str) -> ExpectedProvider {
         const TOO_MANY_TO_MATCH: usize = 1 << 20;
         let Some(own) = self.find(service) else { return ExpectedProvider::default() };
-        let (client, settle) = (&own.client.policy, own.config.settle.unwrap_or_default().0);
-        let listed = client.endpoints.as_deref().map_or(0, Endpoints::count_pods);
-        let replicas = if client.unmeshed.is_empty() { listed } else { TOO_MANY_TO_MATCH };
-        ExpectedProvider { replicas, settle }
+        let clients = || own.clients().map(|(_, client)| client);
+        let listed = Endpoints::count_pods(clients().filter_map(|own| own.endpoints.as_ref()));
+        let is_meshed = clients().all(|own| own.unmeshed.is_empty());
+        let replicas = if is_meshed { listed } else { TOO_MANY_TO_MATCH };
+        ExpectedProvider { replicas, settle: own.config.settle.unwrap_or_default().0 }
     }
 
     /// For a connection that was captured. Its service is in the next directory at the latest.
@@ -168,7 +179,7 @@ impl Directory {
             }
         }
         let service = only.or_else(|| self.named(asked?)).map_or_else(|| self.other(), Ok)?;
-        Ok((service, service.client.policy.destination(asked).ok_or_else(no_host)?))
+        Ok((service, service.destination(asked).ok_or_else(no_host)?))
     }
 
     /// The routes that the callers of a service have for it, whether or not it is listed here.
@@ -217,9 +228,7 @@ impl Directory {
         service: &OutboundService,
     ) -> Result<Destination, Problem> {
         // A call to one pod has its Service's policy, and still goes to that pod.
-        if let Some(listed) =
-            service.client.policy.destination(None).filter(|_| !original_dst.info.is_one_host)
-        {
+        if let Some(listed) = service.destination(None).filter(|_| !original_dst.info.is_one_host) {
             return Ok(listed);
         }
         let tls = original_dst.info.identity.as_ref().map(|one| self.connector(one)).transpose()?;

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Method, StatusCode};
+use http::Method;
 
 use super::{Common, Directory, OriginalDst, Router};
 use crate::allow::{AllowPolicy, Allowlist};
+use crate::authorize::{AuthorizePolicy, Authorizer};
 use crate::caller::peer;
-use crate::config::{InboundRoute, Patience, PodPort, Port, Protocol};
+use crate::config::{Authorize, Config, InboundRoute, Patience, PodPort, Port, Protocol};
 use crate::cors::CorsPolicy;
 use crate::deny::Rules;
 use crate::events::Shaper;
@@ -21,13 +22,13 @@ use crate::http::{
 use crate::kube::AddressInfo;
 use crate::limit::Limits;
 use crate::net::SocketAddresses;
-use crate::net::tls::{Acceptor, TlsError};
+use crate::net::tls::{Acceptor, Connector, TlsError};
 use crate::route::{Address, PathReadings, Peer};
 use crate::shed::Shedder;
 use crate::sidecar::handshake::plain_refused;
 use crate::survey::SurveyPolicy;
 use crate::telemetry::{PeerMeters, RouteMeter};
-use crate::upstream::timeout;
+use crate::upstream::{ClientPolicy, timeout};
 
 pub struct InboundRouter {
     routes: RouteTable,
@@ -56,6 +57,7 @@ pub struct InboundRules<'a> {
     peers: Arc<peer::PeerPolicy>,
     cors: Option<Arc<CorsPolicy>>,
     deny: Option<Arc<Rules>>,
+    authorize: Option<Arc<AuthorizePolicy>>,
     own_service: Option<Arc<OwnService>>,
     acceptors: Option<Arc<[Acceptor; 2]>>,
 }
@@ -85,6 +87,7 @@ impl<'a> InboundRules<'a> {
                 .as_ref()
                 .map(|own| Arc::new(CorsPolicy(own.allow_origins.to_vec()))),
             deny: Rules::new(&config.inbound.deny).map(Arc::new),
+            authorize: authorize_policy(config)?.map(Arc::new),
             own_service: announced_as
                 .map(|name| Arc::new(OwnService(directory.routes_of(name, common)))),
             acceptors: config.tls.as_ref().map(for_both).transpose()?,
@@ -142,6 +145,7 @@ impl<'a> InboundRules<'a> {
         route.attach(self.cors.clone());
         route.attach(self.deny.clone());
         route.attach((!self.limits.is_empty()).then(|| Arc::clone(self.limits)));
+        route.attach(self.authorize.clone());
         route.attach(self.shedder.cloned());
         route.attach(shaper);
         route.attach(self.common.context.clone());
@@ -150,6 +154,21 @@ impl<'a> InboundRules<'a> {
         route.attach(timeout.map(timeout::TimeoutPolicy).map(Arc::new));
         route
     }
+}
+
+fn authorize_policy(config: &Config) -> Result<Option<AuthorizePolicy>, TlsError> {
+    let authorizer = |rule: &Authorize| {
+        let tls = rule.url.is_https().then(|| Connector::remote(None, None)).transpose()?;
+        let mut route = Route::default();
+        route.attach(Some(Arc::new(ClientPolicy {
+            tls: tls.map(Arc::new),
+            ..ClientPolicy::default()
+        })));
+        Ok(Authorizer::new(rule, route))
+    };
+    let all =
+        config.inbound.authorize.iter().map(authorizer).collect::<Result<Vec<_>, TlsError>>()?;
+    Ok((!all.is_empty()).then(|| AuthorizePolicy::new(all, &config.caller)))
 }
 
 impl Router for InboundRouter {
@@ -167,10 +186,7 @@ impl Router for InboundRouter {
         target::address_to_origin(request);
         // The port leads to its app and nowhere else, whatever the request's target says.
         if request.method() == Method::CONNECT {
-            return Err(Problem::refusal(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "this port is not a proxy",
-            ));
+            return Err(Problem::not_a_proxy());
         }
         // However a path is spelled, it is on the route that some server would take it for.
         let path = PathReadings::of(request.method(), request.uri().path());

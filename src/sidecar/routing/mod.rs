@@ -2,6 +2,7 @@
 //!
 //! A stage is turned on for a route by attaching its policy, in `inbound.rs` or `service.rs`.
 
+mod backends;
 mod client;
 mod directory;
 mod inbound;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::header::PROXY_AUTHORIZATION;
 use http::uri::Scheme;
-use http::{Method, StatusCode, Version};
+use http::{Method, Version};
 
 use super::service::OutboundService;
 use super::{ConnectTarget, Directory, OriginalDst, Router};
@@ -49,6 +49,9 @@ impl Router for OutboundRouter {
         let asked = target::host_and_port(request);
         let (service, destination) =
             self.directory.resolve(asked, self.only.as_deref(), original_dst)?;
+        let is_tunnel = request.method() == Method::CONNECT;
+        let destination =
+            if is_tunnel { service.tunnel_destination(destination) } else { destination };
         request.set_route(service.routes.find(request), destination);
         Ok(())
     }
@@ -87,7 +90,7 @@ impl Router for OutboundRouter {
         original_dst: Option<&OriginalDst>,
     ) -> Result<(Arc<Route>, Destination), Problem> {
         let (service, destination) = self.directory.resolve(None, None, original_dst)?;
-        Ok((Arc::clone(&service.routes.other), destination))
+        Ok((Arc::clone(&service.routes.other), service.tunnel_destination(destination)))
     }
 
     async fn original_dst(
@@ -108,7 +111,7 @@ impl Router for OutboundRouter {
 
 fn refuse_unservable(request: &Request, is_own_port: bool) -> Result<(), Problem> {
     if is_own_port && request.method() == Method::CONNECT {
-        return Err(Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, "this port is not a proxy"));
+        return Err(Problem::not_a_proxy());
     }
     // Sending it on would put in plain text what the app meant to be encrypted.
     let is_plain = request.uri().scheme().is_none_or(|scheme| *scheme == Scheme::HTTP);

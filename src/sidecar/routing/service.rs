@@ -5,22 +5,24 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Common;
+use super::backends::ServiceBackends;
 use super::client::ServiceClient;
 use crate::batch::Batcher;
 use crate::cache::invalidation::{InvalidationPolicy, ServiceWrites};
 use crate::cache::{CachePolicy, CachedRoute};
 use crate::config::{self, Balance, Mode};
 use crate::context::{self, facts::FactPolicy};
-use crate::http::{Direction, Route, RouteTable, Sharing};
+use crate::http::{Destination, Digest, Direction, Route, RouteTable, Sharing};
 use crate::reads::ReadPolicy;
 use crate::survey::SurveyPolicy;
 use crate::telemetry::{CallMeter, RouteMeter};
-use crate::upstream::timeout;
+use crate::upstream::{ClientPolicy, timeout};
 
 pub struct OutboundService {
     pub name: Arc<str>,
     pub config: config::Service,
     pub client: ServiceClient,
+    pub backends: ServiceBackends,
     pub routes: RouteTable,
     pub has_cache: bool,
 }
@@ -30,6 +32,7 @@ struct RouteBuilder<'a> {
     name: &'a Arc<str>,
     service: &'a config::Service,
     client: &'a ServiceClient,
+    backends: &'a ServiceBackends,
     common: &'a Common,
     context: Option<Arc<context::ContextPolicy>>,
     /// Set if a cache, here or in another sidecar, may hold what a write outdates.
@@ -39,21 +42,21 @@ struct RouteBuilder<'a> {
 
 impl OutboundService {
     pub fn bare(name: &str, common: &Common) -> Self {
-        Self::new(name, config::Service::default(), ServiceClient::default(), common, None)
+        Self::new(name, config::Service::default(), Default::default(), common, None)
     }
 
     /// This pod's own service, if it is not listed.
     pub fn own(name: &str, common: &Common) -> Self {
         let config::Service { writes_affect, settle, .. } = common.config.service_defaults;
         let config = config::Service { writes_affect, settle, ..config::Service::default() };
-        Self::new(name, config, ServiceClient::default(), common, None)
+        Self::new(name, config, Default::default(), common, None)
     }
 
     /// A route that gives the same answers as under `previous` keeps its cache entries.
     pub fn new(
         name: &str,
         config: config::Service,
-        client: ServiceClient,
+        (client, backends): (ServiceClient, ServiceBackends),
         common: &Common,
         previous: Option<&Self>,
     ) -> Self {
@@ -75,6 +78,7 @@ impl OutboundService {
             name: &name,
             service: &config,
             client: &client,
+            backends: &backends,
             common,
             context: common
                 .context
@@ -89,11 +93,39 @@ impl OutboundService {
             listed: listed.iter().map(build).collect(),
             other: builder.build(&config::Route::default(), None),
         };
-        Self { name, config, client, routes, has_cache }
+        Self { name, config, client, backends, routes, has_cache }
     }
 
     pub fn is_discovered(&self) -> bool {
         self.config.discovered.is_some()
+    }
+
+    /// `asked` is needed only if it has neither endpoints nor backends.
+    pub fn destination(&self, asked: Option<(&str, u16)>) -> Option<Destination> {
+        match self.backends.policy {
+            Some(_) => Some(Destination::Endpoints),
+            None => self.client.policy.destination(asked),
+        }
+    }
+
+    /// Gateway API's routes are only for HTTP, so a Kubernetes Service's tunnels go to its own pods.
+    pub fn tunnel_destination(&self, of_calls: Destination) -> Destination {
+        let policy = self.backends.policy.as_ref().filter(|_| !self.is_discovered());
+        policy.and_then(|own| own.draw_for_tunnel()).unwrap_or(of_calls)
+    }
+
+    /// Its own, and those of the backends that get calls, by the backend's name.
+    pub fn clients(&self) -> impl Iterator<Item = (Option<&str>, &ClientPolicy)> {
+        let of_backends = self.backends.active.iter();
+        let of_backends = of_backends.map(|(name, own)| (Some(name.as_str()), &*own.client.policy));
+        [(None, &*self.client.policy)].into_iter().chain(of_backends)
+    }
+
+    /// Changes whenever some caller may get another backend than before.
+    pub fn routing_digest(&self) -> Digest {
+        let salts: Vec<_> = self.backends.active.values().map(|own| own.salt.0).collect();
+        let all = (&*self.name, self.config.routing_rules(), self.config.sticky, salts);
+        Digest(blake3::hash(&serde_json::to_vec(&all).unwrap_or_default()).into())
     }
 
     /// Finds the route that gives the same answers to the same callers as another does.
@@ -113,7 +145,7 @@ impl OutboundService {
     }
 }
 
-fn is_same_server(old: &config::Service, new: &config::Service) -> bool {
+pub(super) fn is_same_server(old: &config::Service, new: &config::Service) -> bool {
     let server_name = |own: &config::Service| own.tls.as_ref().map(|tls| tls.server_name.clone());
     match (&old.discovered, &new.discovered) {
         (Some(old), Some(new)) => old.uid == new.uid,
@@ -137,12 +169,14 @@ impl RouteBuilder<'_> {
             sidecar_mode: common.config.mode,
             sharing: Sharing::new(own.share, own),
             is_read_only: own.read_only,
+            is_graphql: own.graphql.is_some(),
             is_stream: own.stream,
             sends_context: service.send_context == Some(true) && common.context.is_some(),
             is_lasting: common.follows_changes && own.has_lasting_answers(),
             explains_bypass: self.has_cache_or_facts
                 && mode == Mode::Enforce
                 && (own.cache.is_some() || own.batch.is_none()),
+            is_split: self.backends.policy.as_ref().is_some_and(|own| own.is_split()).into(),
             ..Route::default()
         };
         let calls =
@@ -170,6 +204,7 @@ impl RouteBuilder<'_> {
 
         common.attach_to(&mut route, meter, Some(Arc::clone(&calls)));
         route.attach(Some(Arc::clone(&client.policy)));
+        route.attach(self.backends.policy.clone());
         route.attach(self.context.clone());
         route.attach(SurveyPolicy::outbound(&common.survey, own, mode).map(Arc::new));
         route.attach(ReadPolicy::new(own, &common.config.cache).map(Arc::new));

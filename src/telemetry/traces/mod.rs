@@ -8,4 +8,4 @@ mod span;
 mod transport;
 
 pub use exporter::Exporter;
-pub(super) use span::span;
+pub(super) use span::{saved_span, span};

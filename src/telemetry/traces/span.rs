@@ -41,6 +41,7 @@ pub fn span(record: &Record, span: &SpanHandle) -> SpanData {
         attributes.text("nearside.not_saved", Some(reason.name()));
         attributes.text("nearside.not_saved.header", reason.header().map(AsRef::as_ref));
     }
+    attributes.text("nearside.backend", notes.backend.as_deref());
     add_common(&mut attributes, record);
     if record.is_grpc {
         add_grpc(&mut attributes, record);
@@ -65,6 +66,29 @@ pub fn span(record: &Record, span: &SpanHandle) -> SpanData {
         events: SpanEvents::default(),
         links,
         status: error.map_or(Status::Unset, |_| Status::error(message.unwrap_or_default())),
+        instrumentation_scope: SCOPE.clone(),
+    }
+}
+
+/// A child that says how a call was saved. Viewers show a span's name, but not its attributes, and
+/// the call's own name must stay what users' queries expect.
+pub fn saved_span(record: &Record, call: &SpanHandle, remedy: Remedy) -> SpanData {
+    let ((instant, start_time), parent) = (record.began, &call.context);
+    let id = SpanId::from(rand::random::<std::num::NonZeroU64>().get());
+    let state = parent.trace_state().clone();
+    SpanData {
+        span_context: SpanContext::new(parent.trace_id(), id, parent.trace_flags(), false, state),
+        parent_span_id: parent.span_id(),
+        parent_span_is_remote: false,
+        span_kind: SpanKind::Internal,
+        name: format!("saved: {}", remedy.name()).into(),
+        start_time,
+        end_time: start_time + instant.elapsed(),
+        attributes: Vec::new(),
+        dropped_attributes_count: 0,
+        events: SpanEvents::default(),
+        links: SpanLinks::default(),
+        status: Status::Unset,
         instrumentation_scope: SCOPE.clone(),
     }
 }
@@ -124,6 +148,9 @@ fn add_common(attributes: &mut Attributes, record: &Record) {
         _ => "1.1",
     };
     attributes.text(semconv::HTTP_REQUEST_METHOD, Some(known(&record.method).unwrap_or("_OTHER")));
+    let original =
+        known(&record.method).is_none().then(|| format!("{:.32}", record.method.as_str()));
+    attributes.text(semconv::HTTP_REQUEST_METHOD_ORIGINAL, original);
     attributes.number(semconv::HTTP_RESPONSE_STATUS_CODE, record.status.map(u16::from));
     attributes.text(semconv::NETWORK_PROTOCOL_VERSION, Some(version));
     attributes.text(semconv::SERVER_ADDRESS, record.host.as_ref().map(|(host, _)| host));
@@ -165,7 +192,7 @@ fn error(record: &Record) -> Option<String> {
 }
 
 fn known(method: &Method) -> Option<&str> {
-    const KNOWN: [&str; 9] =
-        ["GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "CONNECT", "TRACE"];
+    const KNOWN: [&str; 10] =
+        ["GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
     Some(method.as_str()).filter(|name| KNOWN.contains(name))
 }

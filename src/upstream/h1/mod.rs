@@ -145,7 +145,8 @@ async fn exchange(
         lease.defer_write();
     }
     let headers = request.headers();
-    let wants_upgrade = fields::has(headers, &UPGRADE);
+    let offered: Vec<_> =
+        fields::members(headers, &UPGRADE).map(<[u8]>::to_ascii_lowercase).collect();
     let asks_to_stay =
         request.version() == Version::HTTP_11 || fields::lists(headers, &CONNECTION, "keep-alive");
 
@@ -180,7 +181,10 @@ async fn exchange(
     .await?;
 
     if head.response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let upgrading = upgrade(lease, head, input, upload, wants_upgrade);
+        let chosen = fields::members(head.response.headers(), &UPGRADE).next();
+        let was_asked_for =
+            offered.iter().any(|own| chosen.is_none_or(|chosen| chosen.eq_ignore_ascii_case(own)));
+        let upgrading = upgrade(lease, head, input, upload, was_asked_for);
         return Ok((Box::pin(upgrading).await?, false));
     }
     if let Some(upload) = upload {

@@ -5,6 +5,9 @@
 //! ping that comes within five minutes of another. hyper cannot send SETTINGS on demand, so the
 //! socket slips the probe in between hyper's frames, and hides the acknowledgement from it.
 
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+
 use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;

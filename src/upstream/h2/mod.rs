@@ -3,6 +3,8 @@
 mod download;
 mod liveness;
 
+#[cfg(any(test, fuzzing))]
+pub use self::liveness::properties::http2_probe;
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -102,8 +104,9 @@ pub async fn send(pool: &Rc<Pool>, mut request: Request) -> Result<Response, Sen
 
         let cause = h2_cause(failed.error());
         let is_going_away = cause.is_some_and(|cause| cause.is_go_away() && cause.is_remote());
-        let was_refused = cause.and_then(h2::Error::reason) == Some(Reason::REFUSED_STREAM)
-            || (is_going_away && cause.and_then(h2::Error::reason) == Some(Reason::NO_ERROR));
+        // h2 gives a GOAWAY's error only to the streams after its last one, which were not processed.
+        let was_refused =
+            is_going_away || cause.and_then(h2::Error::reason) == Some(Reason::REFUSED_STREAM);
         let lost_idle_race = is_reused && cause.is_some_and(h2::Error::is_io);
         let may_repeat = was_refused || (lost_idle_race && !has_body && is_safe);
         let again = match failed.take_message() {

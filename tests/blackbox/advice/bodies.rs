@@ -72,7 +72,7 @@ async fn a_grpc_method_is_cached_only_once_confirmed_and_only_if_it_never_change
     let flags = ["--read-only", "*/Get*", "--read-only", "*/List*"];
     let advice = advice_of(&sidecar, &flags);
     assert_eq!(matches(&advice), [r#""POST /shop.v1.ShopAPI/GetProductBySKU""#]);
-    assert!(advice.contains("Do not cache POST /shop.v1.ShopAPI/GetCart of users"), "{advice}");
+    assert!(advice.contains("ShopAPI/GetCart of users until it changes"), "{advice}");
     assert!(advice.contains("`--read-only '*/List*'` matches no POST"));
     assert!(
         advice_of(&sidecar, &[&flags[..], &["--kubernetes"]].concat()).contains("read_only: true")

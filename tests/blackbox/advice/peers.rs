@@ -47,9 +47,10 @@ async fn the_shops_home_page_goes_from_13_calls_to_under_two_and_a_half() {
         &shop.sidecar,
         &["--read-only", "*/Get*", "--read-only", "*/List*", "--read-only", "*/Convert"],
     );
-    for changing in ["POST /shop.Cart/GetCart of cart", "POST /shop.Ads/GetAd of ads"] {
-        assert!(advice.contains(&format!("Do not cache {changing}")), "{advice}");
+    for said in ["GetCart of cart until it changes", "Do not cache POST /shop.Ads/GetAd of ads"] {
+        assert!(advice.contains(said), "{advice}");
     }
+    assert!(parsed(&advice)["services"]["cart"].is_null(), "{advice}");
     let visit = async || assert!(shop.visit("").await <= 2.5);
     assert!(saving(&[&shop.sidecar], &advice, visit).await > 80.0);
 }

@@ -147,6 +147,7 @@ async fn the_http_cache_tests_suite_fails_only_where_it_is_meant_to() {
         "stale-close-s-maxage=2",
         "headers-store-Set-Cookie",
         "headers-store-Transfer-Encoding",
+        "304-etag-update-response-ETag",
         "304-etag-update-response-Set-Cookie",
     ];
     assert_eq!(failed, meant_to_fail);

@@ -167,3 +167,54 @@ async fn a_write_that_could_not_be_told_is_told_later_and_a_reload_loses_nothing
     await_outdated(&reader, "/a").await;
     assert!(is_cached(&reader, "/b").await);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_number_that_is_given_twice_after_redis_has_lost_a_message_is_noticed() {
+    let (mut redis, users) = (Redis::start().await, Origin::counting(&[]).await);
+    let (reader, writer) = (caching(&redis, &users).await, caching(&redis, &users).await);
+    let write = async |count| {
+        writer.call("/a").method("PUT").await;
+        writer.await_metric("nearside_invalidations_total", &["sent"], count).await;
+    };
+    redis.ask::<()>("SAVE");
+    write(1).await;
+    reader.await_metric("nearside_invalidations_total", &["received"], 1).await;
+    warm(&reader, &["/a"]).await;
+
+    reader.signal(Signal::STOP);
+    redis.restart().await;
+    write(2).await;
+    assert_eq!(redis.ask::<u64>("GET nearside:1:changes:users"), 1);
+    reader.signal(Signal::CONT);
+    await_outdated(&reader, "/a").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_stored_formats_of_messages_and_keys_stay() {
+    let (redis, users) = (Redis::start().await, Origin::counting(&[]).await);
+    let config = format!(
+        "{}{}name: users\ncontext: {{ keys: [{{ env: KEY }}] }}\ninbound: {{ ports: {{ listen: '127.0.0.1:0', app: '{users}' }} }}",
+        Sidecar::calling_config(&users, "cache: { ttl: 1h }"),
+        redis.config()
+    );
+    let sidecar = Sidecar::start_with(&config, |command, _| {
+        command.env("KEY", "k".repeat(32));
+    })
+    .await;
+    sidecar.await_metric(SUBSCRIPTIONS, &[], 1).await;
+    warm(&sidecar, &["/a", "/b/1", "/c", "/d"]).await;
+    let (channel, message) =
+        include_str!("../../fixtures/0.1.0/redis-message.txt").trim().split_once(' ').unwrap();
+    redis::cmd("PUBLISH").arg(channel).arg(message).exec(&mut redis.connect()).unwrap();
+    for target in ["/c", "/b/1", "/a"] {
+        await_outdated(&sidecar, target).await;
+    }
+    assert!(is_cached(&sidecar, "/d").await);
+
+    sidecar.get("/a").method("PUT").await;
+    for key in include_str!("../../fixtures/0.2.0/redis-keys.txt").lines() {
+        eventually(key, async || redis.ask::<bool>(&format!("EXISTS {key}"))).await;
+    }
+}

@@ -112,7 +112,9 @@ fn every_stage_of_the_pipelines_is_asked_or_is_said_to_decide_nothing() {
         include_str!("../../../src/sidecar/outbound.rs"),
     ];
     let stages = pipelines.iter().flat_map(|text| text.split(".layer_fn(").skip(1));
-    let stages: Vec<_> = stages.map(|rest| rest.split("::layer").next().unwrap()).collect();
+    let paths =
+        stages.map(|rest| rest.trim_start_matches("|next| ").split("layer").next().unwrap());
+    let stages: Vec<_> = paths.map(|path| path.rsplit_once("::").unwrap().0).collect();
     assert!(stages.len() > 30);
     for stage in stages {
         let ways = [format!("{stage}::layer("), format!("{stage}::explain"), format!("`{stage}`")];

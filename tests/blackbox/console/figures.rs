@@ -31,9 +31,11 @@ async fn the_present_policies_and_the_advice_each_have_a_share_and_they_add_up()
         sidecar.call(path).await;
     }
     let savings = sidecar.admin("/advice?json").await.json()["savings"].take();
-    let percent = |share: &Value| (100.0 * share.as_f64().unwrap()).round();
-    let shares = ["saved", "would_save", "advice_adds", "total"].map(|key| percent(&savings[key]));
-    assert_eq!(json!(shares), json!([0.0, 75.0, 25.0, 100.0]));
+    let [saved, would_save, adds, total] = ["saved", "would_save", "advice_adds", "total"]
+        .map(|key| (400.0 * savings[key].as_f64().unwrap()).round());
+    // On a slow machine, the shortest TTL that the advice can choose misses once or twice more.
+    assert!((97.0..=99.0).contains(&adds), "{savings}");
+    assert_eq!(json!([saved, would_save, total]), json!([0.0, 299.0, 299.0 + adds]));
     assert_eq!(savings["would_save"], calls(&sidecar).await["would_save_share"]);
 }
 

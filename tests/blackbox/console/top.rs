@@ -16,7 +16,7 @@ async fn top_prints_routes_and_refusals_with_no_control_codes_or_credentials() {
         .unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(
-        ["nearside api", "REQ/S", "limit customer", "unknown key", "acme / #"]
+        ["nearside api", "% saved in all", "REQ/S", "limit customer", "unknown key", "acme / #"]
             .iter()
             .all(|part| text.contains(part)),
         "{text}"

@@ -172,7 +172,8 @@ async fn a_fact_from_the_cache_is_as_old_as_its_fetch_even_for_a_conditional_loo
         .header("if-none-match", "\"x\"");
 
     eventually("an answer too old to travel", async || {
-        !look_up.clone().await.header(HEADER).contains(',')
+        // The marks and the origin are always there.
+        look_up.clone().await.header(HEADER).split(',').count() == 2
     })
     .await;
 

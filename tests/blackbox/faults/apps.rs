@@ -1,275 +1,208 @@
-//! Six apps that fail at random, and check every answer that they get.
+//! What the apps do. `api` is the gateway to the rest, and `deals` is built on `customers`.
 
-use std::collections::{BTreeMap, HashSet};
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::future::join_all;
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use http::{HeaderMap, Method, Request};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use parking_lot::Mutex;
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpSocket, TcpStream};
-use tokio::task::{JoinHandle, JoinSet};
-use tokio::time::{Instant, sleep, timeout};
 
-use crate::support::{Call, Connection};
+use super::callers::Edge;
+use super::ledger::Ledger;
+use super::server::{Health, Reply};
+use super::streams;
+use super::system::SERVICES;
+use super::wire::{Pool, Question, STREAM_LENGTH, Verb, describe, grpc_frame};
 
-/// The cache's `ttl` and `stale_if_error`, and the time that a fetch may take.
-const OLDEST: Duration = Duration::from_secs(1 + 1 + 2);
-const HANG: Duration = Duration::from_secs(20);
-/// How many users `api` looks up at once.
-const TEAM: u8 = 12;
-const MIDDLE: [&str; 3] = ["deals", "contacts", "activities"];
-const FAULTS: [&str; 5] = ["reset", "close", "stall", "truncate", "truncate chunks"];
-
-#[derive(Clone, Copy)]
-pub struct Tag {
-    pub customer: u8,
-    pub user: u8,
-    pub request: u64,
-}
-
-impl Tag {
-    fn headers(self) -> [(&'static str, String); 3] {
-        [
-            ("x-customer-id", self.customer.to_string()),
-            ("x-user-id", self.user.to_string()),
-            ("x-request-id", self.request.to_string()),
-        ]
-    }
-
-    pub fn request_text(self, method: &str) -> String {
-        let headers = self.headers().map(|(name, value)| format!("{name}: {value}\r\n")).concat();
-        let body = if method == "POST" { "content-length: 5\r\n\r\nwrite" } else { "\r\n" };
-        format!("{method} /api HTTP/1.1\r\nhost: api\r\n{headers}{body}")
-    }
-}
-
-pub struct Ledger {
-    began: Instant,
-    random: Mutex<StdRng>,
-    writes: Mutex<HashSet<(&'static str, u64)>>,
-    counts: Mutex<BTreeMap<&'static str, u64>>,
-    violations: Mutex<Vec<String>>,
-}
-
-impl Ledger {
-    pub fn new(seed: u64) -> Self {
-        let (writes, counts, violations) = Default::default();
-        Self {
-            began: Instant::now(),
-            random: StdRng::seed_from_u64(seed).into(),
-            writes,
-            counts,
-            violations,
-        }
-    }
-
-    pub fn count(&self, what: &'static str) {
-        *self.counts.lock().entry(what).or_default() += 1;
-    }
-
-    pub fn count_of(&self, what: &str) -> u64 {
-        self.counts.lock().get(what).copied().unwrap_or_default()
-    }
-
-    pub fn violations(&self) -> Vec<String> {
-        self.violations.lock().clone()
-    }
-
-    pub fn summary(&self) -> String {
-        format!("{:?}", self.counts.lock())
-    }
-
-    /// A system that refused everything would break no promise either.
-    pub fn has_seen_everything(&self) -> bool {
-        let all = ["answered", "written", "shared", "bulk"].iter().chain(&FAULTS);
-        all.into_iter().all(|what| self.counts.lock().contains_key(what))
-    }
-
-    fn demand(&self, holds: bool, otherwise: impl FnOnce() -> String) {
-        let mut violations = self.violations.lock();
-        if !holds && violations.len() < 20 {
-            violations.push(otherwise());
-        }
-    }
-}
-
-/// Keep-alive connections to one sidecar. It never retries.
-pub struct Pool(SocketAddr, Mutex<Vec<Connection>>);
-
-impl Pool {
-    pub fn new(to: SocketAddr) -> Self {
-        Self(to, Mutex::default())
-    }
-
-    pub fn close(&self) {
-        self.1.lock().clear();
-    }
-
-    /// `None` for a failure that looked like one.
-    pub async fn ask(
-        &self,
-        ledger: &Ledger,
-        method: &str,
-        service: &str,
-        tag: Tag,
-        state: Option<&str>,
-    ) -> Option<()> {
-        // Every customer has a user of each number, and `/customers/me` is each one's own.
-        let path = match service {
-            "users" => format!("/users/{}", tag.user),
-            "customers" => "/customers/me".to_owned(),
-            _ => format!("/{service}"),
-        };
-        let mut call = Call::to(self.0, &path).method(method).header("host", service);
-        for (name, value) in
-            tag.headers().into_iter().chain(state.map(|own| ("tracestate", own.to_owned())))
-        {
-            call = call.header(name, &value);
-        }
-        let call = if method == "POST" { call.body("write") } else { call };
-        let asked = ledger.began.elapsed();
-        let exchange = async {
-            let idle = self.1.lock().pop().filter(|own| !own.is_closed());
-            let mut connection = match idle {
-                Some(idle) => idle,
-                None => Connection::h1_on(TcpStream::connect(self.0).await.ok()?).await,
-            };
-            let answer = connection.send(call).await.ok()?;
-            self.1.lock().push(connection);
-            Some(answer)
-        };
-        let answer = timeout(HANG, exchange).await;
-        ledger.demand(answer.is_ok(), || format!("{method} {path} hung"));
-        let answer = answer.ok()?.filter(|answer| answer.status == 200)?;
-
-        let says = |what: &str| {
-            format!("{method} {path} for {:?}: {what}: {}", tag.headers(), answer.text())
-        };
-        let body = serde_json::from_slice::<Value>(&answer.body).unwrap_or_default();
-        ledger.demand(body["service"] == service, || says("cut short, or another service's"));
-        ledger.demand(body["customer"] == tag.customer, || says("another customer's"));
-        ledger.demand(service != "users" || body["id"] == tag.user, || says("another user's"));
-        if body["request"] != tag.request {
-            ledger.count("shared");
-            ledger.demand(["users", "customers"].contains(&service), || says("another request's"));
-        }
-        let age =
-            asked.saturating_sub(Duration::from_millis(body["at"].as_u64().unwrap_or_default()));
-        ledger.count("checked");
-        ledger.demand(age < OLDEST, || says(&format!("{age:?} old")));
-        Some(())
-    }
-}
+/// How many users a page looks up at once.
+const TEAM: u8 = 6;
 
 pub struct App {
     pub name: &'static str,
+    /// What its outages are known by.
+    pub subject: String,
+    pub is_canary: bool,
+    pub health: Mutex<Health>,
     pub ledger: Arc<Ledger>,
+    pub edge: Arc<Edge>,
     pub outbound: Pool,
 }
 
+fn header<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
+    headers.get(name).map_or("", |value| value.to_str().unwrap())
+}
+
+impl Reply {
+    pub fn of(status: u16, kind: &str, body: impl Into<Bytes>) -> Self {
+        Self { status, headers: vec![("content-type", kind.to_owned())], body: body.into() }
+    }
+}
+
 impl App {
-    /// Ending the task is a crash.
-    pub fn listen(self: Arc<Self>, address: SocketAddr) -> JoinHandle<()> {
-        let socket = TcpSocket::new_v4().unwrap();
-        socket.set_reuseaddr(true).unwrap();
-        socket.bind(address).unwrap();
-        let listener = socket.listen(1024).unwrap();
-        tokio::spawn(async move {
-            let mut connections = JoinSet::new();
-            while let Ok((socket, _)) = listener.accept().await {
-                while connections.try_join_next().is_some() {}
-                connections.spawn(Arc::clone(&self).serve(BufReader::new(socket)));
-            }
-        })
-    }
-
-    async fn serve(self: Arc<Self>, mut socket: BufReader<TcpStream>) -> Option<()> {
-        loop {
-            let mut head = String::new();
-            while !head.ends_with("\r\n\r\n") {
-                socket.read_line(&mut head).await.ok().filter(|read| *read > 0)?;
-            }
-            let head = head.to_lowercase();
-            let header = |name: &str| {
-                head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
-            };
-            let number =
-                |name| header(name).and_then(|text| text.parse::<u64>().ok()).unwrap_or(u64::MAX);
-            let small = |name| number(name).try_into().unwrap_or(u8::MAX);
-            let tag = Tag {
-                customer: small("x-customer-id"),
-                user: small("x-user-id"),
-                request: number("x-request-id"),
-            };
-            let is_write = head.starts_with("post");
-            if is_write {
-                socket.read_exact(&mut [0; 5]).await.ok()?;
-                let is_first = self.ledger.writes.lock().insert((self.name, tag.request));
-                self.ledger.demand(is_first, || {
-                    format!("{} got the write {} twice", self.name, tag.request)
-                });
-                self.ledger.count("written");
-            }
-            let body =
-                self.answer(head.split(' ').nth(1)?, is_write, tag, header("tracestate")).await;
-            let (status, body) = body.map_or((502, String::new()), |body| (200, body.to_string()));
-            let whole =
-                format!("HTTP/1.1 {status} -\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-            let fault = FAULTS.get(self.ledger.random.lock().random_range(0..250_usize)).copied();
-            fault.inspect(|fault| self.ledger.count(fault));
-            let sent = match fault {
-                None => &whole,
-                Some("truncate") => &whole[..whole.len() - 2],
-                Some("truncate chunks") => {
-                    "HTTP/1.1 200 -\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n"
-                }
-                Some("reset") => socket.get_ref().set_zero_linger().map(|()| "").ok()?,
-                Some("stall") => {
-                    sleep(Duration::from_millis(1200)).await;
-                    &whole
-                }
-                Some(_) => "",
-            };
-            socket.write_all(sent.as_bytes()).await.ok().filter(|()| sent.len() == whole.len())?;
-        }
-    }
-
-    async fn answer(
-        &self,
-        target: &str,
-        is_write: bool,
-        tag: Tag,
-        state: Option<&str>,
-    ) -> Option<Value> {
-        let ask = |method, service| self.outbound.ask(&self.ledger, method, service, tag, state);
+    pub async fn answer(self: &Arc<Self>, mut request: Request<Incoming>) -> Result<Reply, String> {
+        let body = request.body_mut().collect().await.map_err(describe)?.to_bytes();
+        let body = String::from_utf8_lossy(&body);
+        let headers = request.headers();
+        let id = header(headers, "x-request-id");
         match self.name {
-            "api" if is_write => ask("POST", "deals").await?,
+            "issuer" => return Ok(Reply::of(200, "application/json", self.edge.jwks())),
+            "firewall" if body.contains("evil") => return Ok(Reply::of(403, "text/plain", "no")),
+            "firewall" => {
+                let headers = vec![("x-verdict", id.to_owned())];
+                return Ok(Reply { headers, ..Reply::of(200, "", "fine") });
+            }
             "api" => {
-                let look_up = |user| {
-                    self.outbound.ask(&self.ledger, "GET", "users", Tag { user, ..tag }, state)
-                };
-                let team = join_all((tag.user..tag.user + TEAM).map(look_up));
-                let (team, customer) = tokio::join!(team, ask("GET", "customers"));
-                team.into_iter().collect::<Option<()>>().and(customer)?;
-                let sections = join_all(MIDDLE.map(|service| ask("GET", service))).await;
-                sections.into_iter().collect::<Option<()>>()?;
+                let is_vouched = header(headers, "x-verdict") == id && !body.contains("evil");
+                self.ledger.demand(is_vouched, || format!("{headers:?} passed the firewall"));
             }
-            "users" | "customers" => {}
-            _ => ask("GET", "customers").await?,
+            _ => self.ledger.count("inside calls: reached an app"),
         }
-        let at = self.ledger.began.elapsed().as_millis();
-        let item = |id: &str| json!({ "service": self.name, "id": id.parse::<u8>().ok(), "customer": tag.customer, "request": tag.request, "at": at });
-        Some(match target.split_once("?ids=") {
-            Some((_, ids)) => {
-                self.ledger.count("bulk");
-                ids.split(',').map(item).collect()
+        let question = self.question_in(&request, &body);
+        if question.verb == Verb::Write {
+            self.ledger.note_write(self.name, question.request);
+        }
+        match request.uri().path() {
+            "/events" => return Ok(streams::send_events(self.items(question))),
+            "/socket" => return Ok(streams::accept_socket(self, request, question)),
+            _ => {}
+        }
+        let items = match request.uri().query().and_then(|own| own.strip_prefix("ids=")) {
+            Some(ids) => {
+                self.ledger.count("seen: a bulk call");
+                let item = |id: &str| self.item(Question { user: id.parse().unwrap(), ..question });
+                Ok(ids.split(',').map(item).collect())
             }
-            None => item(target.rsplit('/').next()?),
+            None if self.name == "api" => self.as_gateway(question, headers).await,
+            None => self.as_service(question, headers).await,
+        };
+        Ok(match items {
+            Err(cause) => Reply::of(502, "text/plain", format!("{}: {cause}", self.name)),
+            Ok(item) if question.is_grpc() => {
+                let count = if question.verb == Verb::Watch { STREAM_LENGTH } else { 1 };
+                let frames: Vec<_> = placed(&item, count).iter().map(grpc_frame).collect();
+                Reply::of(200, "application/grpc", frames.concat())
+            }
+            Ok(item) if question.service == "graph" => {
+                Reply::of(200, "application/json", json!({ "data": item }).to_string())
+            }
+            Ok(item) => Reply::of(200, "application/json", item.to_string()),
         })
     }
+
+    fn question_in(&self, request: &Request<Incoming>, body: &str) -> Question {
+        let (path, headers) = (request.uri().path(), request.headers());
+        let (first, last) = (path.split('/').nth(1).unwrap(), path.rsplit('/').next().unwrap());
+        let (service, verb) = match (first, last) {
+            ("shop.Catalog", "Write") => ("catalog", Verb::Write),
+            ("shop.Catalog", "Watch") => ("catalog", Verb::Watch),
+            ("shop.Catalog", _) => ("catalog", Verb::Read),
+            ("graphql", _) if body.contains("mutation") => ("graph", Verb::Write),
+            ("graphql", _) => ("graph", Verb::Read),
+            _ => (
+                SERVICES.into_iter().find(|own| *own == first).unwrap_or("api"),
+                if request.method() == Method::POST { Verb::Write } else { Verb::Read },
+            ),
+        };
+        let mut caller =
+            json!({ "org": header(headers, "x-customer-id"), "sub": header(headers, "x-user-id") });
+        if self.name == "api" {
+            let claims = header(headers, "authorization").split('.').nth(1).unwrap();
+            caller = serde_json::from_slice(&BASE64.decode(claims).unwrap()).unwrap();
+            self.ledger.demand(caller["forged"].is_null(), || "a forged token passed".into());
+        }
+        let number = |text: &str| text.parse().unwrap_or(u8::MAX);
+        Question {
+            service,
+            verb,
+            customer: number(caller["org"].as_str().unwrap()),
+            user: number(if service == "users" { last } else { caller["sub"].as_str().unwrap() }),
+            request: header(headers, "x-request-id").parse().unwrap_or_default(),
+            wants_canary: header(headers, "x-canary") == "1",
+        }
+    }
+
+    async fn as_gateway(&self, question: Question, headers: &HeaderMap) -> Result<Value, String> {
+        let read = |service, user| {
+            self.call(Question { service, user, verb: Verb::Read, ..question }, headers)
+        };
+        let mut item = match (question.service, question.verb) {
+            ("api", _) => {
+                try_join_all((0..TEAM).map(|at| read("users", question.user + at))).await?;
+                try_join_all(SERVICES[2..].iter().map(|service| read(service, question.user)))
+                    .await?;
+                let mut page = self.item(question);
+                page["padding"] = "x".repeat(if question.user == 0 { 200_000 } else { 10 }).into();
+                page
+            }
+            (service, Verb::Write) => {
+                read(service, question.user).await?;
+                let mut written = self.call(question, headers).await?;
+                written["read_back"] = read(service, question.user).await?["versions"].take();
+                written
+            }
+            _ => self.call(question, headers).await?,
+        };
+        item["via"] = question.request.into();
+        Ok(item)
+    }
+
+    async fn as_service(&self, question: Question, headers: &HeaderMap) -> Result<Value, String> {
+        let below = match self.name {
+            "deals" => {
+                Some(self.call(Question { service: "customers", ..question }, headers).await?)
+            }
+            _ => None,
+        };
+        let is_write = question.verb == Verb::Write;
+        let _answered = is_write.then(|| self.ledger.commit(self.name, question.customer));
+        let mut item = self.item(question);
+        if let Some(mut customer) = below {
+            item["versions"]["customers"] = customer["versions"]["customers"].take();
+        }
+        Ok(item)
+    }
+
+    async fn call(&self, question: Question, served: &HeaderMap) -> Result<Value, String> {
+        let mut call = question.call(self.outbound.address).header("host", question.service);
+        for name in ["traceparent", "tracestate"] {
+            call = call.header(name, header(served, name));
+        }
+        // `deals` is told the token's customer by the sidecar.
+        if question.service != "deals" {
+            call = call.customer(&question.customer.to_string()).user(&question.user.to_string());
+        }
+        self.ledger.count("inside calls: made");
+        let is_h2 = question.request.is_multiple_of(2);
+        let answer = question.ask(&self.outbound, call, is_h2, &self.ledger).await;
+        self.ledger.count(if answer.is_ok() {
+            "inside calls: answered"
+        } else {
+            "inside calls: failed"
+        });
+        answer
+    }
+
+    fn item(&self, question: Question) -> Value {
+        let Question { customer, user, request, .. } = question;
+        json!({
+            "service": self.name, "id": user, "customer": customer, "request": request, "place": 0,
+            "canary": self.is_canary, "at": self.ledger.now().as_millis(),
+            "versions": { self.name: self.ledger.version(self.name, customer) },
+        })
+    }
+
+    pub fn items(&self, question: Question) -> Vec<Value> {
+        placed(&self.item(question), STREAM_LENGTH)
+    }
+}
+
+fn placed(item: &Value, count: usize) -> Vec<Value> {
+    let mut items = vec![item.clone(); count];
+    items.iter_mut().enumerate().for_each(|(place, item)| item["place"] = place.into());
+    items
 }

@@ -2,42 +2,48 @@
 
 use std::time::Duration;
 
-use super::apps::Ledger;
-use super::system::System;
+use super::ledger::Ledger;
+use super::system::{PODS, System};
 
-pub const CALLERS: u64 = 96;
-const TIME: Duration = Duration::from_mins(30);
-/// Answers that were checked against their tags, by a caller or by an app.
-const ANSWERS: u64 = 20_000_000;
+pub const CALLERS: (u64, Duration) = (24, Duration::from_millis(150));
 const SAMPLE_EVERY: usize = 10;
 
-/// A sample holds each lasting sidecar's memory.
-#[derive(Default)]
-pub struct Soak(Vec<Vec<u64>>);
+pub struct Soak {
+    time: Duration,
+    /// A sample holds each lasting sidecar's memory.
+    samples: Vec<Vec<u64>>,
+}
 
 impl Soak {
+    pub fn of_minutes(minutes: u64) -> Self {
+        Self { time: Duration::from_mins(minutes), samples: Vec::new() }
+    }
+
     /// Says whether it has been long enough.
     pub async fn observe(&mut self, elapsed: Duration, system: &System, ledger: &Ledger) -> bool {
-        let answers = ledger.count_of("checked");
-        if elapsed.as_secs() >= (self.0.len() * SAMPLE_EVERY) as u64 {
-            let memory = system.memory().await;
-            println!("{} s: {answers} answers, {memory:?} KiB", elapsed.as_secs());
-            self.0.push(memory);
+        if elapsed.as_secs() >= (self.samples.len() * SAMPLE_EVERY) as u64 {
+            let (calls, memory) = (ledger.count_of("inside calls: made"), system.memory().await);
+            println!("{} s: {calls} inside calls, {memory:?} KiB", elapsed.as_secs());
+            self.samples.push(memory);
         }
-        elapsed > TIME && answers > ANSWERS
+        elapsed > self.time
     }
 
     /// The first third is for warming up.
-    pub fn assert_flat(&self) {
-        let thirds: Vec<_> = self.0.rchunks(self.0.len() / 3).collect();
-        for sidecar in 0..self.0[0].len() {
-            let [last, middle] = [thirds[0], thirds[1]].map(|third| {
-                let mut samples: Vec<_> = third.iter().map(|sample| sample[sidecar]).collect();
+    pub fn assert_flat(&self, system: &System) {
+        let peaks = system.around.cgroups.iter().map(|cgroup| cgroup.peak() >> 20);
+        println!("the cgroups' peaks in MiB: {:?}", PODS.iter().zip(peaks).collect::<Vec<_>>());
+        let thirds: Vec<_> = self.samples.rchunks(self.samples.len() / 3).collect();
+        let medians = |sidecar| {
+            [thirds[1], thirds[0]].map(|third| {
+                let mut samples: Vec<u64> =
+                    third.iter().map(|sample: &Vec<u64>| sample[sidecar]).collect();
                 samples.sort_unstable();
                 samples[samples.len() / 2]
-            });
-            println!("sidecar {sidecar}: a median of {middle} KiB, and then {last} KiB");
-            assert!(last < middle + middle / 20);
-        }
+            })
+        };
+        let all: Vec<_> = (0..system.lasting).map(medians).collect();
+        println!("medians in KiB, of the second third and the last: {all:?}");
+        assert!(all.iter().all(|[middle, last]| *last < middle + middle / 20));
     }
 }

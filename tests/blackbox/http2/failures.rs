@@ -276,3 +276,34 @@ async fn a_cut_upload_is_never_reset_with_no_error() {
         assert_ne!(reason, Some(Reason::NO_ERROR));
     }
 }
+
+#[tokio::test]
+async fn after_a_goaway_with_an_error_a_post_is_sent_again_only_if_it_was_not_processed() {
+    use tokio::io::AsyncReadExt;
+    const SETTINGS: &[u8] = b"\0\0\0\x04\0\0\0\0\0";
+    for (last_stream, status) in [(0, 200), (1, 502)] {
+        let mut app = crate::support::RawServer::new().await;
+        let sidecar = Sidecar::in_front_of(&app, "").await;
+        let answer = tokio::spawn(sidecar.get("/").method("POST").body("pay").over_h2());
+        let calm_down =
+            [b"\0\0\x08\x07\0\0\0\0\0".as_slice(), &[0, 0, 0, last_stream, 0, 0, 0, 11]].concat();
+        let ok = b"\0\0\x01\x01\x05\0\0\0\x01\x88".to_vec();
+        let serve = async {
+            for reply in [calm_down, ok] {
+                let (mut connection, mut seen) = (app.accept().await, Vec::new());
+                connection.send(SETTINGS).await;
+                while !seen.windows(3).any(|own| own == b"pay") {
+                    seen.push(connection.socket().read_u8().await.unwrap());
+                }
+                connection.send(reply).await;
+                connection.half_close().await;
+                app.keep(connection);
+            }
+            std::future::pending::<()>().await;
+        };
+        tokio::select! {
+            answer = answer => assert_eq!(answer.unwrap().status, status),
+            () = serve => {}
+        }
+    }
+}

@@ -10,6 +10,7 @@ use super::calling;
 use crate::support::{Origin, Sidecar, eventually, reply};
 
 /// Serves `users.prod.test` with a TTL of a second, at 127.0.0.N for each N. With none, it fails.
+/// `users.later.test` is always at 127.0.0.1.
 async fn name_server(hosts: Arc<Mutex<Vec<u8>>>) -> SocketAddr {
     let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
     let address = socket.local_addr().unwrap();
@@ -19,8 +20,11 @@ async fn name_server(hosts: Arc<Mutex<Vec<u8>>>) -> SocketAddr {
             let end = 12 + query[12..].iter().position(|&byte| byte == 0).unwrap() + 5;
             let is_known =
                 query[12..end].eq_ignore_ascii_case(b"\x05users\x04prod\x04test\0\0\x01\0\x01");
-            let hosts = if is_known { hosts.lock().unwrap().clone() } else { Vec::new() };
-            let code = if !is_known {
+            let is_later =
+                query[12..end].eq_ignore_ascii_case(b"\x05users\x05later\x04test\0\0\x01\0\x01");
+            let hosts =
+                if is_known { hosts.lock().unwrap().clone() } else { vec![1; is_later.into()] };
+            let code = if !is_known && !is_later {
                 3
             } else if hosts.is_empty() {
                 2
@@ -63,7 +67,7 @@ async fn a_headless_name_is_found_by_search_followed_by_its_ttl_and_kept_when_lo
     .await;
     let hosts = Arc::new(Mutex::new(vec![1]));
     let dns = format!(
-        "dns: {{ servers: '{}', search: [other.test, prod.test] }}\n",
+        "dns: {{ servers: '{}', search: [other.test, prod.test, later.test] }}\n",
         name_server(Arc::clone(&hosts)).await
     );
     let api = Sidecar::start(&(calling(&[&format!("users:{port}")], "warm_up: 0s") + &dns)).await;

@@ -23,7 +23,7 @@ async fn graph(origin: &Origin, graphql: &str) -> Sidecar {
 
 fn hash_of(text: &str) -> serde_json::Value {
     let mut hash = String::new();
-    for byte in ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref() {
+    for byte in aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes()).as_ref() {
         write!(hash, "{byte:02x}").unwrap();
     }
     json!({ "persistedQuery": { "version": 1, "sha256Hash": hash } })

@@ -107,13 +107,24 @@ impl Connection {
     }
 
     pub async fn h2(address: SocketAddr) -> Self {
-        let socket = TcpStream::connect(address).await.unwrap();
+        Self::h2_on(TcpStream::connect(address).await.unwrap()).await.unwrap()
+    }
+
+    pub async fn h2_on(socket: TcpStream) -> hyper::Result<Self> {
         socket.set_nodelay(true).unwrap();
         let mut builder = http2::Builder::new(TokioExecutor::new());
         let handshake = builder.max_header_list_size(1 << 20).handshake(TokioIo::new(socket));
-        let (sender, driver) = handshake.await.unwrap();
+        let (sender, driver) = handshake.await?;
         tokio::spawn(driver);
-        Self::H2(sender)
+        Ok(Self::H2(sender))
+    }
+
+    /// Another handle to an HTTP/2 connection.
+    pub fn share(&self) -> Option<Self> {
+        match self {
+            Self::H1(_) => None,
+            Self::H2(sender) => Some(Self::H2(sender.clone())),
+        }
     }
 
     pub fn is_closed(&self) -> bool {

@@ -23,7 +23,7 @@ pub struct Span {
     pub parent: String,
     pub links: Vec<String>,
     /// With those of its resource.
-    attributes: HashMap<String, String>,
+    pub attributes: HashMap<String, String>,
 }
 
 impl Collector {
@@ -39,7 +39,12 @@ impl Collector {
         )
     }
 
+    /// Those of requests and calls.
     pub fn spans(&self) -> Vec<Span> {
+        self.all_spans().into_iter().filter(|span| !span.name.starts_with("saved: ")).collect()
+    }
+
+    pub fn all_spans(&self) -> Vec<Span> {
         let exports = self.0.seen().into_iter().map(|seen| decode(&seen));
         let mut spans = Vec::new();
         for from in exports.flat_map(|export| export.resource_spans) {

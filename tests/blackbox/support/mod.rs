@@ -2,8 +2,10 @@
 
 mod authority;
 mod browser;
+mod cgroup;
 mod client;
 mod collector;
+mod key;
 mod origin;
 mod program;
 mod raw;
@@ -18,8 +20,10 @@ use std::time::Duration;
 pub use self::redis::Redis;
 pub use authority::Authority;
 pub use browser::Browser;
+pub use cgroup::Cgroup;
 pub use client::{Answer, Call, Connection};
 pub use collector::{Collector, Span};
+pub use key::{Key, unix_time};
 pub use origin::{Body, Gate, Origin, Seen, reply, streamed};
 pub use program::Program;
 pub use raw::{Message, Raw, RawServer};

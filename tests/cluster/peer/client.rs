@@ -1,5 +1,6 @@
 //! Clients that never retry.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +10,8 @@ use bytes::Bytes;
 use http::{Request, Uri};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -44,8 +46,11 @@ impl Client {
             tokio::spawn(driver);
             sender
         };
-        let target =
-            if self.proxy.is_some() { self.url.to_string() } else { self.url.path().to_owned() };
+        let target = if self.proxy.is_some() {
+            self.url.to_string()
+        } else {
+            self.url.path_and_query().unwrap().to_string()
+        };
         let mut request =
             Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(target);
         request = request.header("host", self.url.authority().unwrap().as_str());
@@ -60,13 +65,58 @@ impl Client {
         self.connection = (header("connection") != Some("close")).then_some(connection);
         let body =
             serde_json::from_slice(&body).unwrap_or_else(|_| json!(String::from_utf8_lossy(&body)));
-        Ok(json!({ "status": head.status.as_u16(), "cache": header("cache-status"), "body": body }))
+        let (status, headers) = (head.status.as_u16(), crate::server::as_json(&head.headers));
+        Ok(
+            json!({ "status": status, "cache": header("cache-status"), "headers": headers, "body": body }),
+        )
     }
 }
 
 /// A POST if there is a body, and else a GET.
 pub async fn send(url: &str, headers: &[&str], body: &str) -> Result<Value, Failure> {
     timeout(Duration::from_secs(20), Client::new(url).send(headers, body)).await?
+}
+
+/// How many GETs each version answered, by the first two letters of its pods' names. A failure counts
+/// under its status.
+pub async fn tally(url: &str, count: usize) -> Value {
+    let (mut client, mut counts) = (Client::new(url), BTreeMap::<_, usize>::new());
+    for _ in 0..count {
+        let answer = client.send(&[], "").await.unwrap();
+        let pod = answer["body"]["pod"].as_str().map(|own| own[..2].to_owned());
+        let is_hit = answer["cache"].as_str().is_some_and(|own| own.contains("hit"));
+        for key in [pod.unwrap_or(answer["status"].to_string())]
+            .into_iter()
+            .chain(is_hit.then(|| "hits".into()))
+        {
+            *counts.entry(key).or_default() += 1;
+        }
+    }
+    json!(counts)
+}
+
+/// The same for gRPC calls on one connection.
+pub async fn rpc(url: &str, count: usize, headers: &[&str]) -> Value {
+    let socket =
+        TcpStream::connect((url.parse::<Uri>().unwrap().host().unwrap(), 80)).await.unwrap();
+    socket.set_nodelay(true).unwrap();
+    let (mut sender, driver) =
+        http2::handshake(TokioExecutor::new(), TokioIo::new(socket)).await.unwrap();
+    tokio::spawn(driver);
+    let mut counts = BTreeMap::<_, usize>::new();
+    for _ in 0..count {
+        let lines = headers
+            .iter()
+            .filter_map(|line| line.split_once(':'))
+            .chain([("content-type", "application/grpc")]);
+        let head = lines.fold(Request::post(url), |head, (name, value)| head.header(name, value));
+        let answer =
+            sender.send_request(head.body(Full::<Bytes>::from(vec![0; 5])).unwrap()).await.unwrap();
+        let said = answer.headers().get("x-pod").or(answer.headers().get("grpc-status")).unwrap();
+        *counts.entry(said.to_str().unwrap().chars().take(2).collect::<String>()).or_default() += 1;
+        answer.into_body().collect().await.unwrap();
+    }
+    json!(counts)
 }
 
 /// Says when standard input has ended, or a long time has passed.
@@ -169,8 +219,12 @@ pub async fn greeting(address: &str) -> Value {
 
 /// Why the certificate is refused, which shows whose it is: the app's own is self-signed.
 pub async fn over_tls(address: &str) -> Value {
-    let config =
-        rustls::ClientConfig::builder().with_root_certificates(rustls::RootCertStore::empty());
+    let config = rustls::ClientConfig::builder_with_provider(
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    )
+    .with_safe_default_protocol_versions()
+    .unwrap()
+    .with_root_certificates(rustls::RootCertStore::empty());
     let connector = tokio_rustls::TlsConnector::from(Arc::new(config.with_no_client_auth()));
     let socket = TcpStream::connect(address).await.unwrap();
     json!(connector.connect("peer".try_into().unwrap(), socket).await.unwrap_err().to_string())

@@ -1,5 +1,4 @@
 //! The apps and clients that the cluster tests run in pods.
-#![allow(deprecated, reason = "ring is the only provider in the tree")]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
 mod client;
@@ -17,6 +16,10 @@ async fn main() {
         ["post", url, body] => println!("{}", client::send(url, &[], body).await.unwrap()),
         ["load", url] => println!("{}", client::load(url).await),
         ["visit", url, first] => println!("{}", client::visit(url, first.parse().unwrap()).await),
+        ["tally", url, count] => println!("{}", client::tally(url, count.parse().unwrap()).await),
+        ["rpc", url, count, ref headers @ ..] => {
+            println!("{}", client::rpc(url, count.parse().unwrap(), headers).await);
+        }
         ["intrude", address] => println!("{}", client::intrude(address).await),
         ["hold", address] => client::hold(address, true).await,
         ["pool", address] => client::hold(address, false).await,

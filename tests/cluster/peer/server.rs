@@ -25,9 +25,13 @@ pub async fn serve(last_call: Option<&str>) {
     let mut terminate = signal(SignalKind::terminate()).unwrap();
     let own = rcgen::generate_simple_self_signed(["peer".to_owned()]).unwrap();
     let key = PrivateKeyDer::try_from(own.signing_key.serialize_der()).unwrap();
-    let tls = rustls::ServerConfig::builder()
-        .with_no_client_auth()
-        .with_single_cert(vec![own.cert.into()], key);
+    let tls = rustls::ServerConfig::builder_with_provider(
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    )
+    .with_safe_default_protocol_versions()
+    .unwrap()
+    .with_no_client_auth()
+    .with_single_cert(vec![own.cert.into()], key);
     let tls = tokio_rustls::TlsAcceptor::from(Arc::new(tls.unwrap()));
     tokio::spawn(listen(8080, speak_http));
     tokio::spawn(listen(8443, move |socket| {
@@ -86,6 +90,7 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<By
             let body = message.with_trailers(std::future::ready(Some(Ok(trailers))));
             return Ok(response
                 .header("content-type", "application/grpc")
+                .header("x-pod", std::env::var("HOSTNAME").unwrap_or_default())
                 .body(body.boxed())
                 .unwrap());
         }
@@ -97,11 +102,32 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<By
         _ => {}
     }
     let header = |name| head.headers.get(name).map(|value| value.to_str().unwrap());
-    let seen = json!({
+    let mut seen = json!({
         "pod": std::env::var("HOSTNAME").ok(),
         "peer": header("nearside-peer"),
         "tracestate": header("tracestate"),
+        "random": rand::random::<u32>(),
         "echo": String::from_utf8_lossy(&body),
     });
+    // `/calls?URL|URL` calls each as an app would, and the last may be another such path.
+    if let Some(urls) = head.uri.query().filter(|_| head.uri.path() == "/calls") {
+        let (state, mut answers) =
+            (format!("tracestate:{}", header("tracestate").unwrap_or_default()), Vec::new());
+        for url in urls.splitn(2, '|') {
+            answers.push(crate::client::send(url, &[&state], "").await.unwrap());
+        }
+        seen["calls"] = answers.into();
+    }
+    if head.uri.path() == "/headers" {
+        seen["headers"] = as_json(&head.headers);
+    }
     Ok(response.body(Full::from(seen.to_string()).boxed()).unwrap())
+}
+
+pub fn as_json(headers: &HeaderMap) -> serde_json::Value {
+    let joined = |name| {
+        let lines = headers.get_all(name).into_iter().map(|line| line.to_str().unwrap());
+        lines.collect::<Vec<_>>().join(",")
+    };
+    headers.keys().map(|name| (name.as_str(), joined(name))).collect()
 }

@@ -20,3 +20,5 @@ datasources:
     url: http://127.0.0.1:3200
     jsonData:
       nodeGraph: { enabled: true }
+      # Labels each call in a trace with how it was answered, such as (cache) or (upstream).
+      spanBar: { type: Tag, tag: nearside.answer }

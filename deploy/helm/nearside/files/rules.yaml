@@ -126,6 +126,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} rejected its new config and runs the last good one"
 
+      - alert: NearsideAuthorizerFailing
+        expr: sum by (instance, rule) (rate(nearside_authorize_checks_total{result="failed"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} gets no verdict from the server of {{ $labels.rule }}, so requests get 503 or pass unchecked"
+
       - alert: NearsideRedisAway
         expr: nearside_redis_up == 0
         for: 2m

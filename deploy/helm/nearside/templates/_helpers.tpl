@@ -76,6 +76,9 @@ sidecar:
   control_namespace: {{ .Release.Namespace | quote }}
   annotations: {{ include "nearside.texts" .Values.sidecarAnnotations }}
 webhook_port: {{ include "nearside.webhookPort" . }}
+{{- if eq (toString .Values.gatewayApi) "false" }}
+ignores_routes: true
+{{- end }}
 trust_domain: {{ .Values.trustDomain | quote }}
 cluster_domain: {{ .Values.clusterDomain | quote }}
 keys:

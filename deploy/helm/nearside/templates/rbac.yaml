@@ -12,6 +12,10 @@ rules:
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
   - { apiGroups: [nearside.io], resources: [servicepolicies, workloadpolicies], verbs: [list, watch] }
   - { apiGroups: [nearside.io], resources: [servicepolicies/status, workloadpolicies/status], verbs: [patch] }
+  {{- if ne (toString .Values.gatewayApi) "false" }}
+  - { apiGroups: [gateway.networking.k8s.io], resources: [grpcroutes, httproutes], verbs: [list, watch] }
+  - { apiGroups: [gateway.networking.k8s.io], resources: [grpcroutes/status, httproutes/status], verbs: [patch] }
+  {{- end }}
   - { apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create] }
   - apiGroups: [""]
     resources: [configmaps]

@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
+use tokio::time::timeout;
 
 use super::io::{ContinueState, Http1Io};
 use crate::http::BodyError;
@@ -16,6 +17,8 @@ use crate::http::server::body_timeout::TimedBody;
 use crate::memory::Reservation;
 
 const DISCARD_FOR: Duration = Duration::from_secs(30);
+/// While it is being discarded.
+const MAX_SILENCE: Duration = Duration::from_secs(5);
 /// The piece that is being written, the one that waits for it, and the one that hyper reads into.
 const BUFFERS_OF_AN_UPLOAD: usize = 3;
 
@@ -119,10 +122,10 @@ impl Drop for RequestBody {
             self.incoming.take().filter(|(rest, _)| !rest.is_end_stream() && !was_never_asked_for);
         if let Some((mut rest, unfinished)) = rest {
             let discard = async move {
-                while let Some(Ok(_)) = rest.frame().await {}
+                while let Ok(Some(Ok(_))) = timeout(MAX_SILENCE, rest.frame()).await {}
                 drop(unfinished);
             };
-            tokio::task::spawn_local(tokio::time::timeout(DISCARD_FOR, discard));
+            tokio::task::spawn_local(timeout(DISCARD_FOR, discard));
         }
     }
 }
