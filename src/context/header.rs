@@ -238,15 +238,19 @@ mod tests {
     use crate::config::{Secret, Share, Variables};
     use crate::http::{Body, Destination, Request, Route, Sharing};
 
-    #[test]
-    fn a_header_that_version_1_sealed_still_opens_and_answers_the_same_lookup() {
-        const JUST_AFTER_SEALING: WallTime = 1_798_221_223_855;
+    fn codec() -> Codec {
         let mut config: config::Context =
             config::settings(&serde_json::json!({ "keys": [{}] }), Variables::Literal).unwrap();
         config.keys.0[0].secret = Secret::new(include_bytes!("../../tests/fixtures/v1/mesh.key"));
+        Codec::new(&config)
+    }
+
+    #[test]
+    fn a_header_that_version_1_sealed_still_opens_and_answers_the_same_lookup() {
+        const JUST_AFTER_SEALING: WallTime = 1_798_221_223_855;
         let entries = include_str!("../../tests/fixtures/v1/context.txt").split(',');
         let opened: Vec<_> = entries
-            .map(|entry| Codec::new(&config).open(entry.trim().as_bytes(), JUST_AFTER_SEALING).ok())
+            .map(|entry| codec().open(entry.trim().as_bytes(), JUST_AFTER_SEALING).ok())
             .collect();
 
         let [Some(HeaderEntry::Marks(_)), Some(HeaderEntry::Fact(fact))] = &opened[..] else {
@@ -268,13 +272,8 @@ mod tests {
     #[test]
     fn the_entries_that_came_with_version_0_2_still_open() {
         const JUST_AFTER_SEALING: WallTime = 1_798_677_482_000;
-        let mut config: config::Context =
-            config::settings(&serde_json::json!({ "keys": [{}] }), Variables::Literal).unwrap();
-        config.keys.0[0].secret = Secret::new(include_bytes!("../../tests/fixtures/v1/mesh.key"));
         let entries = include_str!("../../tests/fixtures/0.2.0/context.txt").split(',');
-        let open = |entry: &str| {
-            Codec::new(&config).open(entry.trim().as_bytes(), JUST_AFTER_SEALING).ok()
-        };
+        let open = |entry: &str| codec().open(entry.trim().as_bytes(), JUST_AFTER_SEALING).ok();
         let opened: Vec<_> = entries.filter_map(open).collect();
 
         let [

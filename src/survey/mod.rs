@@ -128,11 +128,7 @@ impl Survey {
             (config.services.iter().filter_map(policy).collect(), config.to_json());
         let calls = self.calls.lock();
         let mut shapes = calls.shapes.all();
-        let began = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .saturating_sub(self.began.elapsed());
-        let began = began.as_micros().try_into().unwrap_or_default();
+        let began = micros_since_1970(self.began);
         for shape in &mut shapes {
             shape.counts.latest.prepare_for_view(began);
         }
@@ -160,6 +156,12 @@ impl Survey {
     fn micros(&self, at: Instant) -> u64 {
         u64::try_from(at.saturating_duration_since(self.began).as_micros()).unwrap_or_default() + 1
     }
+}
+
+/// Unlike an `Instant`, it can be held against the times of other sidecars.
+fn micros_since_1970(at: Instant) -> u64 {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    now.saturating_sub(at.elapsed()).as_micros().try_into().unwrap_or_default()
 }
 
 /// Keyed, so that nobody can aim at a slot.

@@ -1,10 +1,10 @@
 //! The latest calls that were part of a trace, which the advice joins across sidecars.
 
 use std::collections::VecDeque;
-use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
+use super::micros_since_1970;
 use super::repeats::SeenLookup;
 use super::tee::SeenBody;
 use super::view::{CallKind, Shape, Step};
@@ -51,17 +51,12 @@ impl TracedCall {
         let within_trace = |bytes: &[u8]| {
             Digest(blake3::Hasher::new().update(&trace).update(bytes).finalize().into()).short()
         };
-        let micros = |ago: Duration| {
-            let since_1970 =
-                SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(ago);
-            since_1970.as_micros().try_into().unwrap_or_default()
-        };
         let mut step = Step {
             trace: within_trace(b""),
             has_scope: head.hints().has_scope_token,
             follows_write: head.hints().follows_write,
-            sent: micros(sent.elapsed()),
-            ended: micros(Duration::ZERO),
+            sent: micros_since_1970(sent),
+            ended: micros_since_1970(Instant::now()),
             ..Step::default()
         };
         if let Some((lookup, body)) = lookup.filter(|(own, _)| own.is_shareable && step.has_scope) {

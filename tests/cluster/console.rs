@@ -13,7 +13,7 @@ use crate::support::{
 
 #[test]
 #[ignore = "needs a cluster"]
-fn the_advice_for_a_namespace_applies_as_it_is_and_the_calls_fall_as_it_predicts() {
+fn the_advice_for_a_namespace_applies_and_the_calls_fall_as_it_predicts() {
     let here = Namespace::new("advice").with_callers();
     let apps = include_str!("../../deploy/demo/apps.yaml")
         .replace("nearside:0.2.0", &image("NEARSIDE_IMAGE"));

@@ -13,16 +13,16 @@ impl Advice {
         listed.find(|own| own.is_object()).unwrap_or(&Json::Null)
     }
 
+    /// Its own, or else those of `service_defaults`.
+    pub(super) fn routes_of<'a>(&'a self, service: &'a Json) -> &'a [Json] {
+        let routes = service.get("routes").or(self.section("service_defaults").get("routes"));
+        routes.and_then(Json::as_array).map_or(&[], Vec::as_slice)
+    }
+
     /// The route in the config that a shape's calls were on.
     pub(super) fn route(&self, shape: &Shape) -> &Json {
-        let own = self.service(&shape.service).get("routes");
-        let routes =
-            own.or_else(|| self.section("service_defaults").get("routes")).and_then(Json::as_array);
-        routes
-            .into_iter()
-            .flatten()
-            .find(|route| label(route) == shape.route)
-            .unwrap_or(&Json::Null)
+        let mut routes = self.routes_of(self.service(&shape.service)).iter();
+        routes.find(|route| label(route) == shape.route).unwrap_or(&Json::Null)
     }
 
     /// A route's `cache`, `propagate` or `batch`, if that applies to the shape's calls.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use super::caching::best_replay;
 use super::confirmed::Effect;
@@ -85,9 +85,7 @@ impl Advice {
 
     /// There `invalidates` narrows what a write outdates, so only the owners can choose it.
     pub(super) fn has_until_changed_route(&self, service: &str) -> bool {
-        let own = self.service(service).get("routes");
-        let routes = own.or_else(|| self.section("service_defaults").get("routes"));
-        let mut routes = routes.and_then(Json::as_array).into_iter().flatten();
+        let mut routes = self.routes_of(self.service(service)).iter();
         routes.any(|route| route["cache"]["until_changed"].is_string())
     }
 

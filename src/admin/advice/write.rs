@@ -24,12 +24,12 @@ impl Advice {
             let notes = ["", "There is nothing to merge yet."].map(str::to_owned);
             return comments(self.summary().into_iter().chain(notes)) + "\n" + &yaml(&config);
         }
-        let copied =
-            ["caller", "context", "tls"].into_iter().filter(|key| !self.section(key).is_null());
-        for key in copied.clone() {
+        let mut copied = vec!["caller", "context", "tls"];
+        copied.retain(|key| !self.section(key).is_null());
+        for &key in &copied {
             config[key] = self.section(key).clone();
         }
-        if copied.clone().count() > 0 {
+        if !copied.is_empty() {
             notes.push(format!("Only here to make this file valid: {}.", quoted(copied, ", ")));
         }
         for name in self.changed_services() {
@@ -143,9 +143,7 @@ impl Advice {
             if shape.service != name {
                 continue;
             }
-            let inherited = self.section("service_defaults").get("routes");
-            let mut routes =
-                listed(service.get("routes").or(inherited).cloned().unwrap_or_default());
+            let mut routes = self.routes_of(service).to_vec();
             // `/users/{id}` also matches `/users/export`, which has evidence of its own.
             let is_sibling = |other: &&Shape| {
                 (&other.service, &other.route) == (&shape.service, &shape.route)
