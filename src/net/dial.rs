@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use socket2::SockRef;
-use tokio::net::{TcpSocket, TcpStream, UnixStream, lookup_host};
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
 
+use super::resolve::resolve;
 use super::stream::KEEPALIVE;
 use super::tls::{Alpn, Connector};
 use super::{Stream, kernel_queues};
@@ -16,7 +17,6 @@ use crate::config::Listen;
 use crate::route::Address;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_ADDRESSES_OF_A_NAME: usize = 8;
 
 #[derive(Default)]
 pub struct Dialer {
@@ -149,15 +149,6 @@ pub async fn secure(
     let Some(tls) = tls else { return Ok(stream) };
     let handshake = timeout(CONNECT_TIMEOUT, Box::pin(tls.secure(stream, address, alpn))).await;
     handshake.map_err(|_| DialError::TimedOut)?.map_err(DialError::Handshake)
-}
-
-pub(super) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, DialError> {
-    if host == "localhost" {
-        return Ok(vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]);
-    }
-    let found = timeout(CONNECT_TIMEOUT, lookup_host((host, port))).await;
-    let found = found.unwrap_or_else(|elapsed| Err(elapsed.into()));
-    Ok(found.map_err(DialError::Unresolved)?.take(MAX_ADDRESSES_OF_A_NAME).collect())
 }
 
 async fn in_time<T>(connect: impl Future<Output = io::Result<T>>) -> Result<T, DialError> {

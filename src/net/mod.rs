@@ -12,6 +12,7 @@ pub mod outbox;
 mod own_calls;
 mod packing;
 mod pause;
+mod resolve;
 mod runtime;
 mod stream;
 mod task;

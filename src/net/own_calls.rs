@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
 
-use super::dial::resolve;
+use super::resolve::resolve;
 use super::tls::{Alpn, Connector};
 use super::{AddressSource, DialError, Dialer, Stream};
 use crate::route::Address;

@@ -4,8 +4,7 @@ use std::io;
 
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 
-/// For name lookups, which block.
-const MAX_BLOCKING_THREADS: usize = 8;
+use super::resolve::MAX_LOOKUPS;
 
 /// tokio's default of 61 asks for new events in the middle of a round of work, which costs system
 /// calls and mixes the rounds' code in the processor's caches.
@@ -15,7 +14,7 @@ pub fn runtime() -> io::Result<LocalRuntime> {
     Builder::new_current_thread()
         .enable_all()
         .event_interval(TASKS_BETWEEN_POLLS)
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .max_blocking_threads(MAX_LOOKUPS)
         .build_local(LocalOptions::default())
 }
 
