@@ -50,8 +50,10 @@ impl Cache {
         if let Some(outlets) = self.outlets.as_ref().filter(|_| selection.service.is_none()) {
             outlets.announcer.announce_own(selection.change());
         }
-        let mut removed = 0;
-        for validity in self.index.purge(selection, Instant::now()) {
+        let (mut removed, purged) = (0, self.index.purge(selection, Instant::now()));
+        // moka miscounts its size for good if a slot is removed before its last update is applied.
+        self.store.tidy();
+        for validity in purged {
             let slots = self.store.remove(&validity);
             removed += usize::from(!slots.is_empty());
             for slot in slots {

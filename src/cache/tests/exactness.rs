@@ -114,3 +114,21 @@ fn a_doubtful_answer_is_no_hit_but_covers_an_error() {
         assert_eq!(rig.get().await.body, "3");
     });
 }
+
+#[test]
+fn a_purge_of_an_answer_that_has_just_replaced_another_leaves_the_size_right() {
+    run(async {
+        let rig = Rig::new(r#"{ "ttl": "1m" }"#, async |number, _| {
+            Ok(response(200, &[], &"x".repeat(if number == 1 { 1 } else { 10_000 })))
+        });
+        neighbour(&rig).get().await;
+        let of_neighbour = rig.cache.store.tidy();
+        rig.get().await;
+        rig.cache.store.tidy();
+        rig.write("/a").await.ok();
+        assert_eq!(rig.get().await.body.len(), 10_000);
+
+        purge(&rig, Some("users"), Targets::All, None);
+        assert_eq!(rig.cache.store.tidy(), of_neighbour);
+    });
+}
