@@ -8,9 +8,9 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::ParsedCertificate;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::CertifiedKey;
+use webpki::{EndEntityCert, KeyUsage, anchor_from_trusted_cert};
 
 use super::error::Fault;
 use super::scalar::written_as_text;
@@ -62,8 +62,9 @@ impl File {
 
     pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Fault> {
         let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.bytes).collect();
+        // As anchors, since a root may be of X.509 version 1. `with_key` is stricter with a leaf.
         let found = found.ok().filter(|all| {
-            !all.is_empty() && all.iter().all(|one| ParsedCertificate::try_from(one).is_ok())
+            !all.is_empty() && all.iter().all(|one| anchor_from_trusted_cert(one).is_ok())
         });
         found.ok_or_else(|| {
             let hint = "it takes PEM, which starts with `-----BEGIN CERTIFICATE-----`";
@@ -81,6 +82,17 @@ impl File {
                 )
             },
         )
+    }
+
+    /// For a certificate's file: what a peer that trusts `ca` would have against it.
+    pub fn refusal_by(&self, ca: &Self) -> Option<webpki::Error> {
+        let (chain, roots) = (self.certificates().ok()?, ca.certificates().ok()?);
+        let (leaf, intermediates) = chain.split_first()?;
+        let roots: Vec<_> = roots.iter().flat_map(anchor_from_trusted_cert).collect();
+        let (all, usage) =
+            (provider().signature_verification_algorithms.all, KeyUsage::server_auth());
+        let leaf = EndEntityCert::try_from(leaf).ok()?;
+        leaf.verify_for_usage(all, &roots, intermediates, UnixTime::now(), usage, None, None).err()
     }
 
     pub fn private_key(&self) -> Result<PrivateKeyDer<'static>, Fault> {

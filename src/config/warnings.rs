@@ -40,10 +40,19 @@ pub fn warnings(config: &Config) -> Vec<String> {
     of_routes
         .chain(of_changes)
         .chain(about_callers(config))
+        .chain(about_certificate(config))
         .chain(about_backends(config))
         .chain(about_authorize(config))
         .chain(config.telemetry.ignored_variables.iter().chain(&config.warnings).cloned())
         .collect()
+}
+
+fn about_certificate(config: &Config) -> Option<String> {
+    let tls = config.tls.as_ref()?;
+    (tls.cert.refusal_by(&tls.ca)? == webpki::Error::NameConstraintViolation).then(|| format!(
+        "other sidecars will refuse {}, because of its CA's name constraints; constraints on URIs are not supported",
+        tls.cert
+    ))
 }
 
 /// What `allow`, `refusals` and the issuer's keys name in vain.

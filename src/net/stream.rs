@@ -1,6 +1,6 @@
 //! One connection, of whichever kind.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -153,19 +153,21 @@ impl Stream {
         first: &[u8],
         rest: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        thread_local!(static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        thread_local!(static JOINED: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
         if rest.is_empty() {
             return Pin::new(self).poll_write(cx, first);
         }
         if rest.iter().fold(first.len(), |sum, slice| sum + slice.len()) <= MAX_JOINED_BYTES {
-            return JOINED.with_borrow_mut(|joined| {
-                joined.clear();
-                joined.extend_from_slice(first);
-                for slice in rest {
-                    joined.extend_from_slice(slice);
-                }
-                Pin::new(self).poll_write(cx, joined)
-            });
+            // Taken, since TLS comes back here with its records for the socket below.
+            let mut joined = JOINED.take();
+            joined.clear();
+            joined.extend_from_slice(first);
+            for slice in rest {
+                joined.extend_from_slice(slice);
+            }
+            let written = Pin::new(self).poll_write(cx, &joined);
+            JOINED.set(joined);
+            return written;
         }
         let slices = [&[IoSlice::new(first)], rest].concat();
         let written = on_socket!(&mut self.socket, socket => Pin::new(socket).poll_write_vectored(cx, &slices));

@@ -77,10 +77,11 @@ fn tls_files(section: KeyPath, files: [&Option<File>; 3], is_tls: bool, hint: &s
             _ => placed(here, file.certificates())?,
         }
     }
-    if files[1].is_some() != files[2].is_some() {
-        return broken(section, "`cert` and `key` go together", "give both, or neither");
+    match files {
+        [_, Some(cert), Some(key)] => placed(keys![section; "key"], cert.with_key(key)),
+        [_, None, None] => Ok(()),
+        _ => broken(section, "`cert` and `key` go together", "give both, or neither"),
     }
-    Ok(())
 }
 
 fn otlp(otlp: &Otlp) -> Checked {

@@ -1,10 +1,16 @@
 //! Mutual TLS between two sidecars.
 
 use std::path::Path;
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{API, USERS, api_for, calling, meshed, serving, tls};
 use crate::support::{
-    Authority, Call, Collector, Connection, Origin, Raw, RawServer, Sidecar, all, eventually, reply,
+    Authority, Call, Collector, Connection, Origin, Raw, RawServer, Sidecar, all, eventually,
+    nearside, reply,
 };
 
 #[tokio::test]
@@ -197,4 +203,77 @@ async fn new_roots_and_leaves_by_a_symlink_swap_take_effect_and_drop_nothing() {
     }
     assert_eq!(api_for(&new, &[&users.inbound()]).await.call("/").status().await, 200);
     assert_eq!(api_for(&old, &[&users.inbound()]).await.call("/").status().await, 502);
+}
+
+#[tokio::test]
+async fn a_peer_that_asks_for_new_traffic_keys_gets_its_next_request() {
+    let (authority, home) = (Authority::new("web"), tempfile::tempdir().unwrap());
+    authority.issue_into(home.path(), "127.0.0.1");
+    let leaf = CertificateDer::from_pem_file(home.path().join("tls.crt")).unwrap();
+    let key = PemObject::from_pem_file(home.path().join("tls.key")).unwrap();
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let server = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth();
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(
+        server.with_single_cert(vec![leaf], key).unwrap(),
+    ));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let keys = format!("tls: {{ ca: '{}/ca.crt' }}", home.path().display());
+    let api = Sidecar::start(&calling(&[&listener.local_addr().unwrap()], &keys)).await;
+    // So that one worker sends them all, on one connection.
+    let mut app = Connection::h1(api.outbound()).await;
+    tokio::spawn(async move {
+        let mut stream = acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
+        while let Ok(byte) = stream.read_u8().await {
+            if byte == b'!' {
+                stream.get_mut().1.refresh_traffic_keys().unwrap();
+                stream.write_all(b"HTTP/1.1 204 Done\r\n\r\n").await.unwrap();
+                stream.flush().await.unwrap();
+            }
+        }
+    });
+
+    for _ in 0..3 {
+        assert_eq!(app.send(api.call("/").method("POST").body("!")).await.unwrap().status, 204);
+    }
+}
+
+#[tokio::test]
+async fn a_root_of_x509_version_1_can_be_among_the_trusted() {
+    const OLD_ROOT: &str = "-----BEGIN CERTIFICATE-----
+MIIBGDCBvwIUfZa3bcmy+Mt+qNeKlDCWTzl4/r0wCgYIKoZIzj0EAwIwDjEMMAoG
+A1UEAwwDb2xkMCAXDTI2MTIzMTA1NTMzMVoYDzIwNTEwODIyMDU1MzMxWjAOMQww
+CgYDVQQDDANvbGQwWTATBgcqhkjOPQIBBggqhkjOPQMBBwNCAASF9ROYpBTqQhEp
+iq8e8dYSWFb+56aS04uq7CYlUxkvCsSAGo2isAcLezYEB6gsMVFARFyROy57+xzS
+0cBVwVdCMAoGCCqGSM49BAMCA0gAMEUCIGFYzB9xY7AgI+VZFcoe/eHljWUpdL/z
+UueaHwufn0AFAiEAhw8C1x5Y4HhVEJrokSit/xOzeyK1CY0xspOng6c/EQM=
+-----END CERTIFICATE-----
+";
+    let (authority, app) = (Authority::new("mesh"), Origin::counting(&[]).await);
+    let users = Sidecar::start_with(&serving(&app, "strict", "", ""), |_, home| {
+        authority.issue_into(home, USERS);
+        std::fs::write(home.join("ca.crt"), OLD_ROOT.to_owned() + &authority.pem()).unwrap();
+    })
+    .await;
+    assert_eq!(api_for(&authority, &[&users.inbound()]).await.call("/").status().await, 200);
+}
+
+#[test]
+fn check_warns_of_a_ca_that_constrains_uris() {
+    let only_in_test = b"\x30\x0a\xa0\x08\x30\x06\x86\x04test".to_vec();
+    let mut params = rcgen::CertificateParams::default();
+    params.custom_extensions =
+        vec![rcgen::CustomExtension::from_oid_content(&[2, 5, 29, 30], only_in_test)];
+    let warnings = |authority: Authority| {
+        let home = tempfile::tempdir().unwrap();
+        authority.issue_into(home.path(), USERS);
+        let config = Sidecar::complete(&serving(&"127.0.0.1:1", "strict", "", ""));
+        std::fs::write(home.path().join("nearside.yaml"), config).unwrap();
+        let output = nearside().args(["check", "nearside.yaml"]).current_dir(&home).output();
+        String::from_utf8(output.unwrap().stderr).unwrap()
+    };
+    assert!(warnings(Authority::with("mesh", params)).contains("name constraints"));
+    assert_eq!(warnings(Authority::new("mesh")), "");
 }
