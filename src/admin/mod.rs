@@ -199,7 +199,7 @@ impl Admin {
     /// As JSON it is for the page, to which having seen nothing yet is no error.
     fn advice(&self, as_json: bool) -> Outcome {
         let advice = match self.status.view(1) {
-            Ok(view) => Advice::new(vec![view], Confirmed::default()),
+            Ok(view) => Advice::new(vec![view], Vec::new(), Confirmed::default()),
             Err(problem) if as_json => {
                 return Ok(json(&serde_json::json!({ "text": problem.detail() })));
             }

@@ -20,7 +20,7 @@ use crate::http::{CallerNames, Problem, ProxyError, Reason};
 use crate::kube::Probes;
 use crate::limit::Limits;
 use crate::survey::Survey;
-use crate::survey::view::{PresentCalls, View};
+use crate::survey::view::{DryRun, PresentCalls, View};
 use crate::telemetry::{METRICS, UncoveredCallers};
 use crate::upstream::Endpoints;
 
@@ -209,6 +209,11 @@ impl AdminState {
                 present.saved += route.saved;
                 present.would_save += route.would_save;
                 present.without_policy += unsaved(Reason::NoRoute) + unsaved(Reason::Write);
+                if route.compared > 0 {
+                    let (compared, wrong) = (route.compared, route.would_be_wrong);
+                    let (service, route) = (route.service, route.route);
+                    view.dry_runs.push(DryRun { service, route, compared, wrong });
+                }
             }
         }
         let has_seen = |view: &View| {

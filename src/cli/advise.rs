@@ -29,7 +29,7 @@ pub struct AdviseCommand {
     /// Confirm that GraphQL answers may be shared although they say `Cache-Control: no-store`
     #[arg(long)]
     ignore_no_store: bool,
-    /// Confirm that this service's data changes only through the mesh. `*` is any text
+    /// Confirm that this service's data changes only through the mesh, and not with the time. `*` is any text
     #[arg(long, value_name = "SERVICE")]
     until_changed: Vec<String>,
     /// Print Kubernetes policies, as it does for pods in any case

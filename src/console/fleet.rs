@@ -197,18 +197,23 @@ impl Fleet {
     ) -> Result<(Advice, Vec<FleetGap>), ConsoleError> {
         let target =
             format!("/observations?one_in={}", self.members.len().div_ceil(WITH_EVERY_TRACE));
+        let needs_providers = !confirmed.until_changed.is_empty();
+        let config_of = async |member: &FleetMember| {
+            let asking = needs_providers.then(|| member.ask(Method::GET, "/config", Bytes::new()));
+            futures_util::future::OptionFuture::from(asking).await.transpose()
+        };
         let ask = async |member: &FleetMember| match member
             .ask::<View>(Method::GET, &target, Bytes::new())
             .await
         {
             // One of the first release says so of calls that it has not watched.
             Err(AskError::Refused(detail)) if !detail.contains("is not observing") => {
-                Ok(Err(detail))
+                Ok(Err((detail, config_of(member).await?)))
             }
             other => other.map(Ok),
         };
         let Answers { got, mut gaps } = self.ask_all(ask).await.or_error()?;
-        let (mut views, mut refusal) = (Vec::new(), String::new());
+        let (mut views, mut idle_configs, mut refusal) = (Vec::new(), Vec::new(), String::new());
         for (sidecar, answer) in got {
             match answer {
                 Ok(view) => {
@@ -216,14 +221,17 @@ impl Fleet {
                     gaps.extend(view.present.is_none().then_some(FleetGap { sidecar, reason }));
                     views.push(view);
                 }
-                Err(detail) => refusal = detail,
+                Err((detail, config)) => {
+                    refusal = detail;
+                    idle_configs.extend(config);
+                }
             }
         }
         if views.is_empty() {
             return Err(gaps.first().map_or(refusal, ToString::to_string).into());
         }
         let caveats = gaps.iter().map(ToString::to_string).collect();
-        Ok((Advice::new(views, confirmed).lacking(caveats), gaps))
+        Ok((Advice::new(views, idle_configs, confirmed).lacking(caveats), gaps))
     }
 }
 

@@ -147,6 +147,7 @@ impl Survey {
             uncovered: std::collections::BTreeMap::new(),
             advised_policy,
             present: None,
+            dry_runs: Vec::new(),
             forwarding: calls.forwarding,
             traffic,
         }

@@ -43,8 +43,19 @@ pub struct View {
     pub advised_policy: Option<AdvisedPolicy>,
     /// Absent from a sidecar of the first release.
     pub present: Option<PresentCalls>,
+    #[serde(default)]
+    pub dry_runs: Vec<DryRun>,
     pub forwarding: Forwarding,
     pub traffic: Traffic,
+}
+
+/// Of an observed route: the hits that were compared with the real answer.
+#[derive(Deserialize, Serialize)]
+pub struct DryRun {
+    pub service: String,
+    pub route: String,
+    pub compared: u64,
+    pub wrong: u64,
 }
 
 /// What the sidecar's figures say of all its calls, watched or not, under the policies that it has.

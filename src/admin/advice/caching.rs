@@ -6,7 +6,6 @@ use serde_json::json;
 
 use super::confirmed::Effect;
 use super::lookups::Lookups;
-use super::until_changed::UNTIL_CHANGED;
 use super::words::{count, quoted, share, times};
 use super::{Advice, ConfigChange, ENOUGH, Suggestion, is_worth_it};
 use crate::config::HumanDuration;
@@ -21,10 +20,8 @@ impl Lookups<'_> {
     pub fn cache(&self) -> (Option<Suggestion>, Option<usize>) {
         let (counts, replay) = (self.counts, best_replay(self.counts));
         let own = self.advice.policy(self.shape, "cache");
-        if own["until_changed"].is_string() && is_worth_it(replay.unchanged, counts.calls) {
-            let title = format!("What `until_changed` would do for {}", self.what);
-            let evidence = ttl_table(self.advice, self.shape);
-            return (Some(Suggestion::remark(replay.lasting, title, evidence)), None);
+        if own["until_changed"].is_string() {
+            return (Some(self.review_lasting(ttl_table(self.advice, self.shape))), None);
         }
         if !own.is_null() {
             return (self.review(own["ttl"].as_str()), None);
@@ -52,24 +49,36 @@ impl Lookups<'_> {
             let title = format!("{} repeats, but {why}", self.what);
             return (Some(Suggestion::remark(replay.hits[ttl], title, evidence)), None);
         }
-        let may_use_until_changed = self.advice.may_use_until_changed(&self.shape.service);
-        let cache = json!({ "ttl": span(ttl), "until_changed": may_use_until_changed.then_some(UNTIL_CHANGED) });
-        // Any write to the service then outdates it.
-        let saves = if may_use_until_changed {
-            saves.min(self.advice.estimate_until_changed(self.shape).hits)
+        let service = &self.shape.service;
+        let mut suggestion = if self.advice.may_use_until_changed(service) {
+            // Any write to the service then outdates it, but not while it falls back on its `ttl`.
+            let saves = saves.min(self.advice.estimate_until_changed(self.shape).hits);
+            self.lasting(&if writes > 0 { "0s".to_owned() } else { span(ttl) }, saves, evidence)
         } else {
-            saves
+            evidence.extend(self.describe_risk(replay));
+            if self.advice.is_vouched_for(service) {
+                evidence.extend(self.advice.hindrances(service));
+            }
+            let change = self.sharing("cache", json!({ "ttl": span(ttl) }), saves);
+            let title = format!("Cache {} for {}", self.what, span(ttl));
+            Suggestion { saves, title, evidence, change: ConfigChange::Route(change) }
         };
-        let mut change = self.sharing("cache", cache, saves);
-        if is_leaner(counts) {
+        self.narrow(&mut suggestion);
+        (Some(suggestion), Some(ttl))
+    }
+
+    /// Leaves analytics cookies out of its key, and the queries that change out of its route.
+    fn narrow(&self, Suggestion { evidence, change, .. }: &mut Suggestion) {
+        let analytics = &self.counts.analytics;
+        if let ConfigChange::Route(change) = change
+            && is_leaner(self.counts)
+        {
             evidence.extend([
-                format!("Analytics cookies split its key, and changed no answer, so `ignore_cookies` leaves out {}.", quoted(&counts.analytics, ", ")),
+                format!("Analytics cookies split its key, and changed no answer, so `ignore_cookies` leaves out {}.", quoted(analytics, ", ")),
                 "Take out any that the service reads: its visitors would get each other's answers.".to_owned(),
             ]);
-            change.keys.push((
-                "ignore_cookies",
-                self.ignored("ignore_cookies", counts.analytics.iter().map(String::as_str)).into(),
-            ));
+            let ignored = self.ignored("ignore_cookies", analytics.iter().map(String::as_str));
+            change.keys.push(("ignore_cookies", ignored.into()));
         }
         if let Some(names) = self.advice.operations.get(&self.at) {
             evidence.push(format!(
@@ -77,12 +86,6 @@ impl Lookups<'_> {
                 names.join(", ")
             ));
         }
-        evidence.extend(self.describe_risk(replay).filter(|_| !may_use_until_changed));
-        let title = format!("Cache {} for {}", self.what, span(ttl));
-        (
-            Some(Suggestion { saves, title, evidence, change: ConfigChange::Route(change) }),
-            Some(ttl),
-        )
     }
 
     /// A list of the route's, with more names.

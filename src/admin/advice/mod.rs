@@ -34,6 +34,8 @@ const MAX_NAMES: usize = 20;
 
 pub struct Advice {
     views: Vec<View>,
+    /// Of the sidecars that have made no call, which may still serve those of the others.
+    idle_configs: Vec<Json>,
     confirmed: Confirmed,
     /// The one that saves most is first.
     suggestions: Vec<Suggestion>,
@@ -83,7 +85,7 @@ struct RouteChange {
 }
 
 impl Advice {
-    pub fn new(views: Vec<View>, confirmed: Confirmed) -> Self {
+    pub fn new(views: Vec<View>, idle_configs: Vec<Json>, confirmed: Confirmed) -> Self {
         let moved = views
             .iter()
             .flat_map(|view| shapes_of(view).filter(|own| routes::has_moved(view, own)));
@@ -92,6 +94,7 @@ impl Advice {
             calls: calls.saturating_sub(moved.map(|own| own.counts.calls).sum()),
             shapes: merged_shapes(&views),
             views,
+            idle_configs,
             confirmed,
             operations: BTreeMap::new(),
             suggestions: Vec::new(),

@@ -85,6 +85,14 @@ pub fn covers(wide: &str, narrow: &str) -> bool {
     both.is_some_and(|(wide, (method, path))| wide.matches(&method, path))
 }
 
+pub fn is_only_for(route: &Json, pattern: &str) -> bool {
+    let own = match route["match"].as_array().map(Vec::as_slice) {
+        Some([only]) => only.as_str(),
+        _ => route["match"].as_str(),
+    };
+    own.is_some_and(|own| covers(own, pattern) && covers(pattern, own) && !own.ends_with("**"))
+}
+
 pub fn label(route: &Json) -> &str {
     [&route["name"], &route["match"][0], &route["match"]]
         .into_iter()

@@ -6,6 +6,7 @@ use super::caching::{best_replay, changes};
 use super::confirmed::{Effect, matches};
 use super::words::count;
 use super::{Advice, ENOUGH, Suggestion};
+use crate::route::Wildcard;
 use crate::survey::view::{Shape, View};
 
 const MAX_LISTED: usize = 10;
@@ -32,6 +33,13 @@ pub fn caveats(advice: &Advice) -> Vec<String> {
     let unused =
         advice.confirmed.read_only.iter().filter(|one| !paths().any(|path| matches(one, path)));
     lines.extend(unused.map(|one| format!("`--read-only '{one}'` matches no POST that was seen.")));
+    let is_called = |one: &str| {
+        advice.shapes.iter().any(|shape| Wildcard::matches_in_case(one, shape.service.as_bytes()))
+    };
+    let unused = advice.confirmed.until_changed.iter().filter(|one| !is_called(one));
+    lines.extend(
+        unused.map(|one| format!("`--until-changed '{one}'` matches no service that was called.")),
+    );
     lines
 }
 

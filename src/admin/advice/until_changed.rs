@@ -2,18 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
-use super::caching::best_replay;
+use super::caching::{ONE_WRONG_IN, best_replay};
 use super::confirmed::Effect;
 use super::lookups::Lookups;
+use super::routes::{is_only_for, label};
 use super::traces::means;
-use super::words::{share, times};
-use super::{Advice, ConfigChange, Suggestion, is_worth_it, name_of, shapes_of};
+use super::words::{count, share, times};
+use super::{Advice, ConfigChange, ENOUGH, Suggestion, is_worth_it, name_of, shapes_of};
 use crate::route::Wildcard;
 use crate::survey::view::{Interval, Replay, Shape};
 
-pub const UNTIL_CHANGED: &str = "1h";
+const UNTIL_CHANGED: &str = "1h";
 
 pub struct UntilChangedEstimate {
     pub hits: u64,
@@ -29,7 +30,8 @@ impl Advice {
             return UntilChangedEstimate { hits: lasting, unexplained };
         }
         let behind = self.services_behind(&shape.service);
-        let writes = self.shapes.iter().filter(|own| {
+        // Also those from before a reload gave them another route.
+        let writes = self.views.iter().flat_map(shapes_of).filter(|own| {
             behind.contains(&*own.service)
                 && matches!(self.effect(own), Effect::Write | Effect::Unknown)
         });
@@ -80,7 +82,7 @@ impl Advice {
 
     /// Whether the advice may put `until_changed` on this service's routes.
     pub(super) fn may_use_until_changed(&self, service: &str) -> bool {
-        self.is_vouched_for(service) && self.missing_settings().is_empty()
+        self.is_vouched_for(service) && self.hindrances(service).is_empty()
     }
 
     /// There `invalidates` narrows what a write outdates, so only the owners can choose it.
@@ -89,18 +91,40 @@ impl Advice {
         routes.any(|route| route["cache"]["until_changed"].is_string())
     }
 
-    fn is_vouched_for(&self, service: &str) -> bool {
+    pub(super) fn is_vouched_for(&self, service: &str) -> bool {
         let mut patterns = self.confirmed.until_changed.iter();
         patterns.any(|one| Wildcard::matches_in_case(one, service.as_bytes()))
     }
 
-    fn missing_settings(&self) -> Vec<&'static str> {
+    /// What keeps `until_changed` out of the config, whatever the user has confirmed.
+    pub(super) fn hindrances(&self, service: &str) -> Vec<String> {
+        let configs = || self.views.iter().map(|view| &view.config).chain(&self.idle_configs);
+        let mut found = Vec::new();
         let needs = [
             ("cluster", "`cluster: { redis: URL }`"),
             ("context", "`context: { keys: [{ file: mesh.key }] }`"),
         ];
-        let is_lacking = |key| self.views.iter().any(|view| view.config[key].is_null());
-        needs.into_iter().filter(|(key, _)| is_lacking(*key)).map(|(_, text)| text).collect()
+        let lacking = needs.into_iter().filter(|(key, _)| configs().any(|own| own[key].is_null()));
+        let lacking = lacking.map(|(_, text)| text).collect::<Vec<_>>().join(" and ");
+        if !lacking.is_empty() {
+            found.push(format!(
+                "Before `until_changed` can be in the config, every sidecar needs {lacking}."
+            ));
+        }
+        let is_provider = |own: &Json| own["name"].as_str().is_some_and(|own| means(service, own));
+        if self.is_vouched_for(service) && !configs().any(is_provider) {
+            found.push(format!(
+                "`until_changed` needs a sidecar on {service} itself, and none of those that were asked has that `name`."
+            ));
+        }
+        let mut routes = configs().flat_map(|own| self.routes_of(&own["services"][service]));
+        if let Some(route) = routes.find(|route| route["invalidates"][0].is_string()) {
+            found.push(format!(
+                "`until_changed` is not in the config, since a write on `{}` outdates only what its `invalidates` lists. Remove that key and ask again, or list there every path that the write can change, and add `until_changed` yourself.",
+                label(route)
+            ));
+        }
+        found
     }
 }
 
@@ -115,32 +139,91 @@ impl Lookups<'_> {
         let mut evidence = vec![format!(
             "Its answers change, so a TTL alone would serve stale ones. But each of the latest changes followed a write to {service}, or to a service behind it."
         )];
+        evidence.extend(self.unchecked_changes());
         evidence.extend_from_slice(table);
+        let mut hindrances = advice.hindrances(service);
+        hindrances.extend(self.inherited_share());
+        if hindrances.is_empty() && advice.is_vouched_for(service) {
+            return Some(self.lasting("0s", hits, evidence));
+        }
+        evidence.extend(self.missing_flags().into_iter().chain(hindrances));
+        Some(Suggestion::remark(hits, self.lasting_title(), evidence))
+    }
+
+    pub fn lasting(&self, ttl: &str, hits: u64, mut evidence: Vec<String>) -> Suggestion {
+        let missing_flags = self.missing_flags();
         // A response lasts no longer than those that it is built from.
-        let behind = advice.services_behind(service).into_iter();
-        let flags = behind.filter(|own| !advice.is_vouched_for(own));
-        let flags: Vec<_> = flags.map(|own| format!("--until-changed {own}")).collect();
-        if !flags.is_empty() {
-            evidence.push(format!(
-                "If no cron job, queue consumer or SQL changes the data past the mesh, ask again with `{}`.",
-                flags.join(" ")
-            ));
+        let saves = if missing_flags.is_some() { 0 } else { hits };
+        if let Some(flags) = missing_flags {
+            let caveat = "It does not last if it is built from answers that do not, so the predicted saving leaves it out.";
+            evidence.extend([caveat.to_owned(), flags]);
         }
-        let lacking = advice.missing_settings().join(" and ");
-        if !lacking.is_empty() {
-            evidence
-                .push(format!("Before it can be in the config, every sidecar needs {lacking}."));
+        evidence.push(format!(
+            "An answer is kept for up to {UNTIL_CHANGED}. Give the route to every sidecar, that of {} too. The apps must forward `traceparent` and `tracestate`.",
+            self.shape.service
+        ));
+        let cache = json!({ "ttl": ttl, "until_changed": UNTIL_CHANGED });
+        let change = ConfigChange::Route(self.sharing("cache", cache, saves));
+        Suggestion { saves: hits, title: self.lasting_title(), evidence, change }
+    }
+
+    /// For a route that has `until_changed`, in observe mode. Only the sidecars' own counts can tell.
+    pub fn review_lasting(&self, mut evidence: Vec<String>) -> Suggestion {
+        let (shape, what) = (self.shape, &self.what);
+        let all = self.advice.views.iter().flat_map(|view| &view.dry_runs);
+        let (hits, wrong) = all
+            .filter(|own| (&own.service, &own.route) == (&shape.service, &shape.route))
+            .fold((0, 0), |(hits, wrong), own| (hits + own.compared, wrong + own.wrong));
+        let counted = format!(
+            "In the dry run, {} of {} hits would have been wrong.",
+            count(wrong),
+            count(hits)
+        );
+        if wrong * ONE_WRONG_IN > hits {
+            let why = "A read within 100 ms of a write may be. For any other, look for a change past the mesh, and for an `invalidates` or `writes_affect` that is too narrow.";
+            let title = format!("Do not enforce `until_changed` for {what} yet");
+            return Suggestion::remark(0, title, vec![counted, why.to_owned()]);
         }
-        let change = if advice.may_use_until_changed(service) {
-            evidence.push(format!(
-                "Give it to every sidecar, that of {service} too. The apps must forward `traceparent` and `tracestate`."
-            ));
-            let cache = json!({ "ttl": "0s", "until_changed": UNTIL_CHANGED });
-            ConfigChange::Route(self.sharing("cache", cache, hits))
+        evidence.insert(0, counted);
+        let title = if hits >= ENOUGH && self.advice.route(shape)["mode"] == "observe" {
+            format!("The cache of {what} has held up, so its `mode: observe` can go")
         } else {
-            ConfigChange::None
+            format!("What `until_changed` would do for {what}")
         };
-        let title = format!("Cache {} until it changes", self.what);
-        Some(Suggestion { saves: hits, title, evidence, change })
+        Suggestion::remark(best_replay(self.counts).lasting, title, evidence)
+    }
+
+    fn lasting_title(&self) -> String {
+        format!("Cache {} until it changes", self.what)
+    }
+
+    fn missing_flags(&self) -> Option<String> {
+        let behind = self.advice.services_behind(&self.shape.service).into_iter();
+        let flags = behind.filter(|own| !self.advice.is_vouched_for(own));
+        let flags: Vec<_> = flags.map(|own| format!("--until-changed {own}")).collect();
+        (!flags.is_empty()).then(|| format!(
+            "If no cron job, queue consumer or SQL changes the data past the mesh, and no answer depends on the time or on the app's own cache, ask again with `{}`.",
+            flags.join(" ")
+        ))
+    }
+
+    fn unchecked_changes(&self) -> Option<String> {
+        let Replay { changed, rewritten, unexplained, .. } = *best_replay(self.counts);
+        let checked = self.counts.latest.changed.len() as u64;
+        (unexplained > 0 && changed + rewritten > checked).then(|| format!(
+            "That is of {checked} changes. In all, it changed {} with no write to {} from the same sidecar, which may have been past the mesh.",
+            times(unexplained),
+            self.shape.service
+        ))
+    }
+
+    /// Under it, two callers' different answers look like one answer that changes.
+    fn inherited_share(&self) -> Option<String> {
+        let route = self.advice.route(self.shape);
+        let share = route["share"].as_str().filter(|share| *share != "exact")?;
+        (!is_only_for(route, &self.shape.pattern)).then(|| format!(
+            "It is not in the config, since it would take `share: {share}` from `{}`, and its answers may differ by caller. Give it a route with a `share` of its own, and ask again.",
+            label(route)
+        ))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::routes::{covers, label, shares_posts};
+use super::routes::{covers, is_only_for, label, shares_posts};
 use super::words::quoted;
 use super::{Advice, ConfigChange, RouteChange, name_of};
 use crate::config::{Policy, PolicyKind, WorkloadPolicy};
@@ -214,11 +214,7 @@ fn allow_as_notes(view: &View, entries: &[Json]) -> Vec<String> {
 /// that its calls were on, with that route's other keys.
 fn route_for(routes: &mut Vec<Json>, shape: &Shape) -> usize {
     let Shape { pattern, route: was_on, .. } = shape;
-    let is_own = |route: &Json| match &listed(route["match"].clone())[..] {
-        [Json::String(own)] => covers(own, pattern) && covers(pattern, own) && !own.ends_with("**"),
-        _ => false,
-    };
-    routes.iter().position(is_own).unwrap_or_else(|| {
+    routes.iter().position(|route| is_only_for(route, pattern)).unwrap_or_else(|| {
         let at = routes.iter().position(|route| label(route) == was_on).unwrap_or(routes.len());
         let mut route = routes.get(at).and_then(Json::as_object).cloned().unwrap_or_default();
         let is_safe = ["GET ", "HEAD ", "QUERY "].iter().any(|method| pattern.starts_with(method));
