@@ -25,7 +25,7 @@ async fn with_few_files(files: u32, app: &Origin) -> Sidecar {
     std::fs::write(&file, Sidecar::complete(&config)).unwrap();
     let mut command = Command::new("sh");
     command.args(["-c", r#"ulimit -n "$0" && exec "$1" run -c "$2""#, &files.to_string()]);
-    command.arg(env!("CARGO_BIN_EXE_nearside")).arg(file);
+    command.arg(crate::support::binary()).arg(file);
     Sidecar::spawn(command, directory).await
 }
 

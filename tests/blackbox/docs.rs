@@ -95,7 +95,7 @@ async fn each_page_opens_with_an_example_that_works_as_written() {
         if WITHOUT_EXAMPLE.contains(&&*name) || on_cluster.contains(&format!("docs/{name}.md\")")) {
             continue;
         }
-        let binary = nearside().get_program().to_str().unwrap().to_owned();
+        let binary = crate::support::binary();
         let blocks = if TUTORIALS.contains(&&*name) { "--all" } else { "" };
         Program::output(&format!("python3 page.py {binary} {ROOT}/docs/{name}.md {blocks}")).await;
         checked += 1;

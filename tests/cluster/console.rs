@@ -175,12 +175,7 @@ fn through_a_port_forward_the_status_page_counts_a_shared_limit_and_the_graph_ha
         },
     );
     look(
-        Command::new(env!("CARGO_BIN_EXE_nearside")).args([
-            "dashboard",
-            "--port=0",
-            "-n",
-            &here.name,
-        ]),
+        Command::new(crate::support::binary()).args(["dashboard", "--port=0", "-n", &here.name]),
         &|page| {
             let edge = page.row("#edges", "web.");
             assert_eq!([&edge["TLS"], &edge["Refused"]], ["mutual TLS", &refused.to_string()]);

@@ -142,8 +142,7 @@ fn manifests_injected_offline_in_proxy_mode_pass_the_restricted_level() {
     );
     let manifests = [workload("Deployment", "web", &more), service("web"), pod("caller", &more)];
     let manifests = manifests.map(|own| own.to_string()).join("\n---\n");
-    let inject =
-        format!("{} inject --image {}", env!("CARGO_BIN_EXE_nearside"), image("NEARSIDE_IMAGE"));
+    let inject = format!("{} inject --image {}", crate::support::binary(), image("NEARSIDE_IMAGE"));
     here.try_apply("", &try_run(&inject, &manifests).unwrap()).unwrap();
     here.await_pods();
 

@@ -72,7 +72,7 @@ fn run_in(directory: &Path, commands: &str) {
         &script,
         format!(
             "{PRELUDE}nearside() {{ {} \"$@\"; }}\ncd {}\n{commands}",
-            env!("CARGO_BIN_EXE_nearside"),
+            crate::support::binary(),
             directory.display()
         ),
     )

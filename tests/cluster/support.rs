@@ -32,11 +32,13 @@ pub fn run(command: &str) -> String {
     try_run(command, "").unwrap_or_else(|said| panic!("`{command}` failed: {said}"))
 }
 
+pub fn binary() -> String {
+    std::env::var("NEARSIDE_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_nearside").to_owned())
+}
+
 /// Its exit status, and its standard output and error.
 pub fn nearside(arguments: &str) -> (i32, String) {
-    let output = spawn(&format!("{} {arguments}", env!("CARGO_BIN_EXE_nearside")))
-        .wait_with_output()
-        .unwrap();
+    let output = spawn(&format!("{} {arguments}", binary())).wait_with_output().unwrap();
     (
         output.status.code().unwrap(),
         String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),

@@ -50,7 +50,7 @@ async fn top_follows_the_traffic_in_a_terminal_until_q() {
         "80",
         "-y",
         "20",
-        env!("CARGO_BIN_EXE_nearside"),
+        &crate::support::binary(),
         "top",
         "--admin",
         &admin,

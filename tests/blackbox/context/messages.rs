@@ -63,7 +63,7 @@ async fn a_consumer_reads_its_own_writes_under_this_message_and_those_that_were_
 #[tokio::test]
 #[ignore = "needs python3 with confluent-kafka"]
 async fn the_kafka_example_prints_what_its_page_says() {
-    let run = format!("python3 ../../examples/kafka/demo.py {}", env!("CARGO_BIN_EXE_nearside"));
+    let run = format!("python3 ../../examples/kafka/demo.py {}", crate::support::binary());
     let printed = Program::output(&run).await;
     assert!(
         printed.lines().count() == 7 && include_str!("../../../docs/queues.md").contains(&printed),

@@ -27,7 +27,7 @@ pub use key::{Key, unix_time};
 pub use origin::{Body, Gate, Origin, Seen, reply, streamed};
 pub use program::Program;
 pub use raw::{Message, Raw, RawServer};
-pub use sidecar::{Sidecar, nearside};
+pub use sidecar::{Sidecar, binary, nearside};
 pub use streams::{H2Client, H2Server, read_to_end};
 pub use ways::Ways;
 

@@ -14,9 +14,12 @@ use tempfile::TempDir;
 use super::{Call, eventually};
 
 /// `NEARSIDE_BINARY` names another build, to show that a new test fails on an older one.
+pub fn binary() -> String {
+    std::env::var("NEARSIDE_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_nearside").to_owned())
+}
+
 pub fn nearside() -> Command {
-    let built = env!("CARGO_BIN_EXE_nearside").into();
-    Command::new(std::env::var_os("NEARSIDE_BINARY").unwrap_or(built))
+    Command::new(binary())
 }
 
 pub struct Sidecar {

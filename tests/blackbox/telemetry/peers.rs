@@ -93,5 +93,5 @@ async fn the_alerts_fire_and_stay_quiet_as_they_should() {
 #[tokio::test]
 #[ignore = "needs prometheus and python3"]
 async fn every_panel_of_the_dashboard_gets_data_from_the_demo() {
-    Program::output(concat!("python3 dashboard.py ", env!("CARGO_BIN_EXE_nearside"))).await;
+    Program::output(&format!("python3 dashboard.py {}", crate::support::binary())).await;
 }
