@@ -49,6 +49,11 @@ impl Lookups<'_> {
             let title = format!("{} repeats, but {why}", self.what);
             return (Some(Suggestion::remark(replay.hits[ttl], title, evidence)), None);
         }
+        evidence.extend(self.inherited_share().map(|share| {
+            format!(
+                "It takes {share}. Narrow that if its answers can differ between those callers."
+            )
+        }));
         let service = &self.shape.service;
         let mut suggestion = if self.advice.may_use_until_changed(service) {
             // Any write to the service then outdates it, but not while it falls back on its `ttl`.

@@ -96,15 +96,26 @@ impl Advice {
         patterns.any(|one| Wildcard::matches_in_case(one, service.as_bytes()))
     }
 
+    fn has_writes_by_caller(&self, service: &str) -> bool {
+        let entries =
+            self.configs().flat_map(|own| [&own["services"][service], &own["service_defaults"]]);
+        let mut places = entries.flat_map(|own| self.routes_of(own).iter().chain([own]));
+        places.any(|own| own["writes_affect"].as_str().is_some_and(|whom| whom != "service"))
+    }
+
+    fn configs(&self) -> impl Iterator<Item = &Json> {
+        self.views.iter().map(|view| &view.config).chain(&self.idle_configs)
+    }
+
     /// What keeps `until_changed` out of the config, whatever the user has confirmed.
     pub(super) fn hindrances(&self, service: &str) -> Vec<String> {
-        let configs = || self.views.iter().map(|view| &view.config).chain(&self.idle_configs);
         let mut found = Vec::new();
         let needs = [
             ("cluster", "`cluster: { redis: URL }`"),
             ("context", "`context: { keys: [{ file: mesh.key }] }`"),
         ];
-        let lacking = needs.into_iter().filter(|(key, _)| configs().any(|own| own[key].is_null()));
+        let lacking =
+            needs.into_iter().filter(|(key, _)| self.configs().any(|own| own[key].is_null()));
         let lacking = lacking.map(|(_, text)| text).collect::<Vec<_>>().join(" and ");
         if !lacking.is_empty() {
             found.push(format!(
@@ -112,12 +123,12 @@ impl Advice {
             ));
         }
         let is_provider = |own: &Json| own["name"].as_str().is_some_and(|own| means(service, own));
-        if self.is_vouched_for(service) && !configs().any(is_provider) {
+        if self.is_vouched_for(service) && !self.configs().any(is_provider) {
             found.push(format!(
                 "`until_changed` needs a sidecar on {service} itself, and none of those that were asked has that `name`."
             ));
         }
-        let mut routes = configs().flat_map(|own| self.routes_of(&own["services"][service]));
+        let mut routes = self.configs().flat_map(|own| self.routes_of(&own["services"][service]));
         if let Some(route) = routes.find(|route| route["invalidates"][0].is_string()) {
             found.push(format!(
                 "`until_changed` is not in the config, since a write on `{}` outdates only what its `invalidates` lists. Remove that key and ask again, or list there every path that the write can change, and add `until_changed` yourself.",
@@ -142,7 +153,10 @@ impl Lookups<'_> {
         evidence.extend(self.unchecked_changes());
         evidence.extend_from_slice(table);
         let mut hindrances = advice.hindrances(service);
-        hindrances.extend(self.inherited_share());
+        // Under it, two callers' different answers look like one answer that changes.
+        hindrances.extend(self.inherited_share().map(|share| format!(
+            "It is not in the config, since it would take {share}, and its answers may differ by caller. Give it a route with a `share` of its own, and ask again."
+        )));
         if hindrances.is_empty() && advice.is_vouched_for(service) {
             return Some(self.lasting("0s", hits, evidence));
         }
@@ -151,12 +165,18 @@ impl Lookups<'_> {
     }
 
     pub fn lasting(&self, ttl: &str, hits: u64, mut evidence: Vec<String>) -> Suggestion {
-        let missing_flags = self.missing_flags();
-        // A response lasts no longer than those that it is built from.
-        let saves = if missing_flags.is_some() { 0 } else { hits };
-        if let Some(flags) = missing_flags {
+        let (advice, service) = (self.advice, &self.shape.service);
+        let mut behind = advice.services_behind(service).into_iter();
+        let saves = if behind.all(|own| advice.may_use_until_changed(own)) { hits } else { 0 };
+        if saves == 0 {
             let caveat = "It does not last if it is built from answers that do not, so the predicted saving leaves it out.";
-            evidence.extend([caveat.to_owned(), flags]);
+            evidence.extend([caveat.to_owned()].into_iter().chain(self.missing_flags()));
+        }
+        if ttl != "0s" {
+            evidence.push(format!("While a sidecar cannot be sure that nothing has changed, an answer may be outdated by {ttl}."));
+        }
+        if advice.has_writes_by_caller(service) {
+            evidence.push(format!("By the `writes_affect` of {service}, a write outdates only some callers' answers. Leave this route out if one caller's write can change another's answer."));
         }
         evidence.push(format!(
             "An answer is kept for up to {UNTIL_CHANGED}. Give the route to every sidecar, that of {} too. The apps must forward `traceparent` and `tracestate`.",
@@ -185,7 +205,12 @@ impl Lookups<'_> {
             return Suggestion::remark(0, title, vec![counted, why.to_owned()]);
         }
         evidence.insert(0, counted);
-        let title = if hits >= ENOUGH && self.advice.route(shape)["mode"] == "observe" {
+        let route = self.advice.route(shape);
+        let has_ttl = route["cache"]["ttl"] != "0s";
+        if has_ttl {
+            evidence.insert(1, "Its `ttl` alone may have given those. With `ttl: 0s`, every hit tests `until_changed`.".to_owned());
+        }
+        let title = if hits >= ENOUGH && route["mode"] == "observe" && !has_ttl {
             format!("The cache of {what} has held up, so its `mode: observe` can go")
         } else {
             format!("What `until_changed` would do for {what}")
@@ -217,13 +242,10 @@ impl Lookups<'_> {
         ))
     }
 
-    /// Under it, two callers' different answers look like one answer that changes.
-    fn inherited_share(&self) -> Option<String> {
+    pub fn inherited_share(&self) -> Option<String> {
         let route = self.advice.route(self.shape);
         let share = route["share"].as_str().filter(|share| *share != "exact")?;
-        (!is_only_for(route, &self.shape.pattern)).then(|| format!(
-            "It is not in the config, since it would take `share: {share}` from `{}`, and its answers may differ by caller. Give it a route with a `share` of its own, and ask again.",
-            label(route)
-        ))
+        (!is_only_for(route, &self.shape.pattern))
+            .then(|| format!("`share: {share}` from `{}`", label(route)))
     }
 }

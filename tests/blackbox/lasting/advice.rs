@@ -112,6 +112,21 @@ async fn it_is_kept_from_a_service_with_a_narrowed_write_and_from_an_inherited_s
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn it_names_the_settings_and_the_ttl_that_could_leave_an_answer_outdated() {
+    let redis = Redis::start().await;
+    let keys = format!("writes_affect: customer, {}", reads("share: customer"));
+    let chain = Chain::start(&format!("mode: observe\n{}", redis.config()), &[keys]).await;
+    for _ in 0..40 {
+        chain.get("/deal", "a").await;
+    }
+    let advice = advice_of(&chain.0, &["--until-changed", "*"]);
+    for text in [SUGGESTED, "`writes_affect` of s1", "takes `share: customer`", "outdated by 1"] {
+        assert!(advice.contains(text), "{text}: {advice}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn it_needs_the_services_own_sidecar_even_one_that_makes_no_call() {
     let redis = Redis::start().await;
     for (cluster, is_able) in [(redis.config(), true), (String::new(), false)] {
