@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from paired import checks
 from paired.cases import Case
 from paired.chain import Chain
-from paired.h2load import H2load
+from paired.h2load import STREAMS, H2load
 from paired.origin import Origin
 from paired.proxies.base import Proxy
 from paired.usage import CpuTime, rss_bytes
@@ -69,6 +69,7 @@ def compare(rig: Rig, case: Case, subject: Proxy, peer: Proxy) -> Comparison:
         ours, theirs = pair
         common = (directory(), rig.load_core, rig.connections)
         headers = ours.chain.headers
+        in_flight = max(rig.connections, STREAMS) if case.is_http2 else rig.connections
         client = (
             H2load(*common, case) if case.is_http2 else Wrk(rig.wrk, *common, case.path, headers)
         )
@@ -83,7 +84,7 @@ def compare(rig: Rig, case: Case, subject: Proxy, peer: Proxy) -> Comparison:
             for side, seen in zip(pair, loads, strict=True):
                 side.chain.check_alive()
                 checks.check_load(side.name, seen, case)
-            checks.check_origin(origin.requests() - before, loads, case, rig.connections)
+            checks.check_origin(origin.requests() - before, loads, case, in_flight)
             return loads
 
         fill_pools()
