@@ -20,7 +20,7 @@ use crate::http::{CallerNames, Problem, ProxyError, Reason};
 use crate::kube::Probes;
 use crate::limit::Limits;
 use crate::survey::Survey;
-use crate::survey::view::{DryRun, PresentCalls, View};
+use crate::survey::view::{ObservedHits, PresentCalls, View};
 use crate::telemetry::{METRICS, UncoveredCallers};
 use crate::upstream::Endpoints;
 
@@ -212,7 +212,7 @@ impl AdminState {
                 if route.compared > 0 {
                     let (compared, wrong) = (route.compared, route.would_be_wrong);
                     let (service, route) = (route.service, route.route);
-                    view.dry_runs.push(DryRun { service, route, compared, wrong });
+                    view.dry_runs.push(ObservedHits { service, route, compared, wrong });
                 }
             }
         }

@@ -14,11 +14,11 @@ use super::{CONNECT_TIMEOUT, DialError};
 pub(super) const MAX_LOOKUPS: usize = 64;
 const MAX_ADDRESSES_OF_A_NAME: usize = 8;
 
-type Found = Result<Vec<SocketAddr>, Arc<io::Error>>;
+type LookupResult = Result<Vec<SocketAddr>, Arc<io::Error>>;
 
 /// Callers of one name share a lookup, so a name that hangs holds one thread and no more.
 struct Resolver {
-    in_flight: Mutex<BTreeMap<String, watch::Sender<Option<Found>>>>,
+    in_flight: Mutex<BTreeMap<String, watch::Sender<Option<LookupResult>>>>,
     threads: Semaphore,
     ask: fn(&str) -> io::Result<Vec<SocketAddr>>,
 }
@@ -27,7 +27,7 @@ struct Resolver {
 struct Lookup {
     resolver: &'static Resolver,
     host: String,
-    found: Option<Found>,
+    found: Option<LookupResult>,
     _thread: SemaphorePermit<'static>,
 }
 
@@ -70,7 +70,7 @@ impl Resolver {
         &'static self,
         host: &str,
         thread: SemaphorePermit<'static>,
-    ) -> watch::Receiver<Option<Found>> {
+    ) -> watch::Receiver<Option<LookupResult>> {
         let mut in_flight = self.in_flight.lock();
         if let Some(other) = in_flight.get(host) {
             return other.subscribe();

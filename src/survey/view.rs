@@ -44,14 +44,14 @@ pub struct View {
     /// Absent from a sidecar of the first release.
     pub present: Option<PresentCalls>,
     #[serde(default)]
-    pub dry_runs: Vec<DryRun>,
+    pub dry_runs: Vec<ObservedHits>,
     pub forwarding: Forwarding,
     pub traffic: Traffic,
 }
 
 /// Of an observed route: the hits that were compared with the real answer.
 #[derive(Deserialize, Serialize)]
-pub struct DryRun {
+pub struct ObservedHits {
     pub service: String,
     pub route: String,
     pub compared: u64,
